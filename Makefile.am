@@ -1,0 +1,46 @@
+# One non-recursive build. Each folder's local.mk adds its targets and its unit tests.
+ACLOCAL_AMFLAGS = -I m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(abs_top_srcdir) $(SODIUM_CFLAGS) $(JANSSON_CFLAGS) \
+	$(EVENT_CFLAGS) $(SSH_CFLAGS) $(HWLOC_CFLAGS) $(PCRE2_CFLAGS) $(CMOCKA_CFLAGS)
+AM_CFLAGS = -std=gnu11 $(WARNINGS) -Wmissing-prototypes -Wstrict-prototypes $(SANITIZERS)
+AM_CXXFLAGS = -std=gnu++17 $(WARNINGS) $(SANITIZERS)
+
+bin_PROGRAMS =
+pkglibexec_PROGRAMS =
+noinst_PROGRAMS =
+lib_LTLIBRARIES =
+pkglib_LTLIBRARIES =
+noinst_LTLIBRARIES =
+include_HEADERS =
+pkgconfig_DATA =
+unit_tests =
+BUILT_SOURCES =
+CLEANFILES =
+TIDY_FLAGS = -I$(abs_top_builddir) $(AM_CPPFLAGS)
+EXTRA_DIST = LICENSE docs scripts tests/unit/unit.h
+
+include base/local.mk
+include hostfiles/local.mk
+include rendezvous/local.mk
+include rendezvous/store.mk
+include launcher/os/local.mk
+include launcher/core/local.mk
+include launcher/node/local.mk
+include launcher/agent/local.mk
+include launcher/spawn/local.mk
+include launcher/cli/local.mk
+include launcher/ddsh/local.mk
+if TRAINER
+include trainer/data/local.mk
+include trainer/local.mk
+endif
+
+if HAVE_CMOCKA
+check_PROGRAMS = $(unit_tests)
+TESTS = $(unit_tests)
+endif
+
+.PHONY: print-tidy-flags
+print-tidy-flags:
+	@echo $(TIDY_FLAGS)

@@ -1,0 +1,23 @@
+/* Whole files and folders. Errors name the path. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+
+/* Appends the contents to `out`. More than `limit_bytes` is an error. */
+int file_read(const char *path, size_t limit_bytes, struct buffer *out, struct error *error);
+/* Writes everything, waiting on a non-blocking descriptor too. Fails with errno set. */
+int file_write_all(int fd, const void *bytes, size_t length);
+/* After a crash the path holds the old contents or the new, whole. The umask applies to `mode`. */
+int file_write_atomic(const char *path, const void *bytes, size_t length, mode_t mode,
+                      struct error *error);
+/* Makes renames and new names in a folder durable. */
+int file_sync_directory(const char *path, struct error *error);
+/* Like mkdir -p. */
+int file_make_directories(const char *path, mode_t mode, struct error *error);
+/* Like rm -rf; follows no links. */
+int file_remove_tree(const char *path, struct error *error);
+/* Closes `*fd` unless it is -1, and sets it to -1. Keeps errno. */
+void file_close(int *fd);

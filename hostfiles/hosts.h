@@ -1,0 +1,34 @@
+/* The hosts of a job, in rank order, from host files and lists. A zeroed set is empty. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/error.h"
+#include "base/strv.h"
+
+struct host {
+    char *name;
+    char *user;    /* NULL: ssh's choice */
+    int port;      /* 0: ssh's choice */
+    int slots;     /* 0: not given */
+    char *gpus;    /* such as "0,1"; or NULL */
+    char *iface;   /* or NULL */
+    char *workdir; /* or NULL */
+    bool spare;
+    struct strv env; /* NAME=VALUE */
+};
+
+struct hosts {
+    struct host *items;
+    size_t count;
+};
+
+/* Errors name the file and the line. */
+int hosts_read_file(struct hosts *hosts, const char *path, struct error *error);
+/* -w with no host file: adds [user@]HOSTLIST. */
+int hosts_add_list(struct hosts *hosts, const char *list, struct error *error);
+/* -w with a host file: keeps only these. A name that is not in the set is an error. */
+int hosts_keep(struct hosts *hosts, const char *list, struct error *error);
+/* -x. A name that is not in the set is an error, since a typo would leave a sick host in. */
+int hosts_exclude(struct hosts *hosts, const char *list, struct error *error);
+void hosts_free(struct hosts *hosts);

@@ -1,0 +1,32 @@
+/* This node's GPUs, as nvidia-smi lists them. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/strv.h"
+#include "launcher/os/children.h"
+
+struct gpu {
+    int index; /* nvidia-smi's, which follows the PCI bus */
+    char uuid[96];
+    char bus_id[32];
+    char model[96];
+};
+
+struct gpu_list {
+    struct gpu *items;
+    size_t count;
+    char driver[32];
+    bool has_nvswitch;
+    char problem[256]; /* why the list is unknown: nvidia-smi failed or hung; else empty */
+};
+
+/* The receiver owns the list. With no nvidia-smi it is empty, and that is no problem. */
+typedef void gpus_cb(void *context, struct gpu_list list);
+
+/* Looks for nvidia-smi on `env`'s PATH. The callback runs once, perhaps inside this call. */
+void gpus_query(struct children *children, const struct strv *env, gpus_cb *callback,
+                void *context);
+/* Keeps the GPUs that this CUDA_VISIBLE_DEVICES shows, in its order. NULL shows all. */
+void gpus_keep_visible(struct gpu_list *list, const char *visible);
+void gpus_free(struct gpu_list *list);
