@@ -1,0 +1,34 @@
+/* Conversations as the tokens that a model expects. */
+#pragma once
+
+#include "trainer/data/tokenizer.h"
+
+/* The values of --chat-format. */
+#define CHAT_FORMAT_NAMES "auto, llama3, llama3.1, chatml, plain or raw"
+
+enum chat_role { CHAT_SYSTEM, CHAT_USER, CHAT_ASSISTANT };
+
+struct chat_message {
+    enum chat_role role;
+    const char *text;
+    size_t length;
+    bool context_only; /* an assistant's message that is not to be learned */
+};
+
+struct chat;
+
+/* `format` is one of CHAT_FORMAT_NAMES; NULL is auto, which follows the template in the model's
+ * folder, and is plain for a model without one. The tokenizer must outlive the chat. */
+struct chat *chat_open(const char *folder, struct tokenizer *tokenizer, const char *format,
+                       struct error *error);
+void chat_close(struct chat *chat);
+
+const char *chat_format_name(const struct chat *chat);
+/* Something to tell the user about the chosen format, or NULL. */
+const char *chat_warning(const struct chat *chat);
+
+/* Replaces `out` with the tokens after which the model answers `user`. `system` may be NULL. */
+int chat_prompt(struct chat *chat, const char *system, const char *user, struct tokens *out,
+                struct error *error);
+/* Whether this token ends an answer. */
+bool chat_is_stop(const struct chat *chat, int32_t id);
