@@ -1,24 +1,32 @@
 #include "trainer/data/fingerprint.h"
 
-#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 void fingerprint_start(struct fingerprinter *printer)
 {
-    /* Picks the processor's fastest code. Should it fail, the portable code gives the same. */
-    int ignored __attribute__((unused)) = sodium_init();
-    crypto_generichash_init(&printer->state, NULL, 0, sizeof(struct fingerprint));
+    printer->state = XXH3_createState();
+    if (!printer->state)
+        abort();
+    XXH3_128bits_reset(printer->state);
 }
 
 void fingerprint_add(struct fingerprinter *printer, const void *bytes, size_t length)
 {
-    uint64_t prefix = htole64(length);
-    crypto_generichash_update(&printer->state, (const uint8_t *)&prefix, sizeof prefix);
-    crypto_generichash_update(&printer->state, bytes, length);
+    uint64_t prefix = length;
+    XXH3_128bits_update(printer->state, &prefix, sizeof prefix);
+    if (length)
+        XXH3_128bits_update(printer->state, bytes, length);
 }
 
 struct fingerprint fingerprint_finish(struct fingerprinter *printer)
 {
+    XXH128_canonical_t digest;
+    XXH128_canonicalFromHash(&digest, XXH3_128bits_digest(printer->state));
+    XXH3_freeState(printer->state);
+    printer->state = NULL;
     struct fingerprint result;
-    crypto_generichash_final(&printer->state, result.bytes, sizeof result.bytes);
+    memcpy(result.bytes, digest.digest, sizeof result.bytes);
     return result;
 }

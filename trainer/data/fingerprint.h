@@ -1,7 +1,7 @@
-/* A short digest (BLAKE2b) that ranks compare, and that a checkpoint remembers. */
+/* A short digest that ranks compare, and that a checkpoint remembers. It guards against accidents,
+ * not forgery, and so can be XXH3, which keeps up with memory. */
 #pragma once
 
-#include <sodium.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -9,8 +9,9 @@ struct fingerprint {
     uint8_t bytes[16];
 };
 
+/* Holds memory from start to finish. */
 struct fingerprinter {
-    crypto_generichash_state state;
+    struct XXH3_state_s *state;
 };
 
 void fingerprint_start(struct fingerprinter *printer);

@@ -36,7 +36,7 @@ const struct stored_tensor *safetensors_list(const struct safetensors *file, siz
 const struct stored_tensor *safetensors_find(const struct safetensors *file, const char *name);
 const char *safetensors_metadata(const struct safetensors *file, const char *key);
 
-/* Of names, types, shapes and contents, however they are sharded. */
+/* Of names, types, shapes and every byte of the contents, however they are sharded. */
 struct fingerprint safetensors_fingerprint(const struct safetensors *file);
 
 /* `metadata` is key, value, key, value, ..., NULL; or NULL. After a crash the path holds the old

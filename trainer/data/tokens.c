@@ -1,0 +1,28 @@
+#include "trainer/data/tokens.h"
+
+#include <stdlib.h>
+
+#include "base/alloc.h"
+
+void tokens_reserve(struct tokens *tokens, size_t extra)
+{
+    if (tokens->ids && tokens->count + extra <= tokens->capacity)
+        return;
+    tokens->capacity = 2 * tokens->count + extra;
+    tokens->ids = xreallocarray(tokens->ids, tokens->capacity, sizeof *tokens->ids);
+    tokens->ends = xreallocarray(tokens->ends, tokens->capacity, sizeof *tokens->ends);
+}
+
+void tokens_add(struct tokens *tokens, int32_t id, size_t end)
+{
+    tokens_reserve(tokens, 1);
+    tokens->ids[tokens->count] = id;
+    tokens->ends[tokens->count++] = (uint32_t)end;
+}
+
+void tokens_free(struct tokens *tokens)
+{
+    free(tokens->ids);
+    free(tokens->ends);
+    *tokens = (struct tokens){0};
+}
