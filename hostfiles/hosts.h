@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/strv.h"
 
+enum { HOSTS_SLOTS_LIMIT = 1024 };
+
 struct host {
     char *name;
     char *user;    /* NULL: ssh's choice */
@@ -23,6 +25,8 @@ struct hosts {
     size_t count;
 };
 
+/* No call leaves the set empty: that is an error. After any error, free the set. */
+
 /* Errors name the file and the line. */
 int hosts_read_file(struct hosts *hosts, const char *path, struct error *error);
 /* -w with no host file: adds [user@]HOSTLIST. */
@@ -31,4 +35,9 @@ int hosts_add_list(struct hosts *hosts, const char *list, struct error *error);
 int hosts_keep(struct hosts *hosts, const char *list, struct error *error);
 /* -x. A name that is not in the set is an error, since a typo would leave a sick host in. */
 int hosts_exclude(struct hosts *hosts, const char *list, struct error *error);
+/* For each host, where its name first comes in `names`, or -1. An unknown name is an error. */
+int hosts_match(const struct hosts *hosts, const struct strv *names, long *matches,
+                struct error *error);
+/* Drops each host whose entry in `dropped` is true. */
+int hosts_drop(struct hosts *hosts, const bool *dropped, struct error *error);
 void hosts_free(struct hosts *hosts);

@@ -1,0 +1,9 @@
+noinst_LTLIBRARIES += hostfiles/libhostfiles.la
+hostfiles_libhostfiles_la_SOURCES = \
+	hostfiles/deepspeed.h hostfiles/deepspeed_env.c hostfiles/deepspeed_filter.c \
+	hostfiles/host_index.c hostfiles/host_index.h \
+	hostfiles/host_line.c hostfiles/host_line.h \
+	hostfiles/hostlist.c hostfiles/hostlist.h \
+	hostfiles/hosts.c hostfiles/hosts.h hostfiles/hosts_read.c \
+	hostfiles/lines.c hostfiles/lines.h
+EXTRA_DIST += hostfiles/examples

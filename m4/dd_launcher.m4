@@ -3,6 +3,7 @@ AC_DEFUN([DD_LAUNCHER], [
 PKG_CHECK_MODULES([EVENT], [libevent_core >= 2.1])
 PKG_CHECK_MODULES([SSH], [libssh >= 0.9])
 PKG_CHECK_MODULES([HWLOC], [hwloc >= 2.0])
+AC_CHECK_HEADER([uthash.h], [], [AC_MSG_ERROR([uthash.h is missing (Debian: uthash-dev)])])
 
 AC_MSG_CHECKING([whether the agent can be linked statically])
 dd_saved_libs=$LIBS

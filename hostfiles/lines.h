@@ -1,0 +1,12 @@
+/* Text files line by line, whichever system saved them. */
+#pragma once
+
+#include "base/error.h"
+
+enum { LINES_LIMIT_BYTES = 32 << 20 };
+
+/* `line` has no line end, byte order mark or outer blanks, and may be changed. */
+typedef int lines_cb(void *context, char *line, int number, struct error *error);
+
+/* Stops at the callback's first failure, and puts the file and the line before its words. */
+int lines_read(const char *path, lines_cb *callback, void *context, struct error *error);
