@@ -7,7 +7,8 @@
 #include "base/buffer.h"
 #include "base/error.h"
 
-/* `host` is a name or an address. Retries until the timeout, since the server may start later. */
+/* `host` is a name or an address. Retries until the timeout, since the server may start later.
+ * Later calls give up on a server that is silent for as long, and for at least 30 s. */
 struct store_client *store_client_connect(const char *host, int port, int64_t timeout_ms,
                                           struct error *error);
 void store_client_destroy(struct store_client *client);
