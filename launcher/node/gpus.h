@@ -4,10 +4,10 @@
 #include <stdbool.h>
 
 #include "base/strv.h"
-#include "launcher/os/children.h"
+#include "launcher/os/capture.h"
 
 struct gpu {
-    int index; /* nvidia-smi's, which follows the PCI bus */
+    int index; /* nvidia-smi's, which follows the PCI bus; -1 for a MIG instance */
     char uuid[96];
     char bus_id[32];
     char model[96];
@@ -24,9 +24,12 @@ struct gpu_list {
 /* The receiver owns the list. With no nvidia-smi it is empty, and that is no problem. */
 typedef void gpus_cb(void *context, struct gpu_list list);
 
-/* Looks for nvidia-smi on `env`'s PATH. The callback runs once, perhaps inside this call. */
+/* Looks for nvidia-smi on `env`'s PATH. The callback runs once, perhaps inside this call.
+ * A hung nvidia-smi is given up after 15 s, or after `env`'s DDLAUNCH_GPU_TIMEOUT. */
 void gpus_query(struct children *children, const struct strv *env, gpus_cb *callback,
                 void *context);
+/* What a finished nvidia-smi said, in answer to the query. */
+struct gpu_list gpus_parse(const struct capture_result *result);
 /* Keeps the GPUs that this CUDA_VISIBLE_DEVICES shows, in its order. NULL shows all. */
 void gpus_keep_visible(struct gpu_list *list, const char *visible);
 void gpus_free(struct gpu_list *list);

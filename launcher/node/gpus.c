@@ -1,0 +1,228 @@
+#include "launcher/node/gpus.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/number.h"
+#include "launcher/node/topology.h"
+#include "launcher/os/process.h"
+
+#define QUERY "--query-gpu=index,uuid,pci.bus_id,driver_version,name"
+/* Set on NVSwitch systems from Hopper on, also where a container hides the switches. */
+#define FABRIC_FIELD ",fabric.state"
+#define FIRST_NVSWITCH "/dev/nvidia-nvswitch0"
+
+/* Without persistence mode, nvidia-smi spends about a second on each GPU. */
+enum { TIMEOUT_MS = 15000, GPU_LIMIT = 1024 };
+enum { EXIT_BAD_ARGUMENT = 2, EXIT_NONE_FOUND = 6, EXIT_CORRUPT_INFOROM = 14 };
+
+struct query {
+    struct children *children;
+    struct strv env;
+    int64_t timeout_ms;
+    bool asks_fabric;
+    gpus_cb *callback;
+    void *context;
+};
+
+static bool copy_field(char *to, size_t size, const char *field)
+{
+    return field && (size_t)snprintf(to, size, "%s", field + strspn(field, " ")) < size;
+}
+
+static bool parse_line(char *line, struct gpu *gpu, struct gpu_list *list)
+{
+    struct error ignored;
+    int64_t index;
+    if (number_parse_int(strsep(&line, ","), 0, GPU_LIMIT - 1, &index, &ignored) < 0 ||
+        !copy_field(gpu->uuid, sizeof gpu->uuid, strsep(&line, ",")) ||
+        !copy_field(gpu->bus_id, sizeof gpu->bus_id, strsep(&line, ",")) ||
+        !copy_field(list->driver, sizeof list->driver, strsep(&line, ",")) || !line)
+        return false;
+    gpu->index = (int)index;
+    copy_field(gpu->model, sizeof gpu->model, strsep(&line, ","));
+    if (line &&
+        (strstr(line, "Completed") || strstr(line, "In Progress") || strstr(line, "Not Started")))
+        list->has_nvswitch = true;
+    return text_starts_with(gpu->uuid, "GPU-");
+}
+
+static struct gpu_list PRINTF_LIKE(1, 2) unknown(const char *format, ...)
+{
+    struct gpu_list list = {0};
+    va_list args;
+    va_start(args, format);
+    vsnprintf(list.problem, sizeof list.problem, format, args);
+    va_end(args);
+    for (char *next = list.problem; *next; next++)
+        if (!isascii(*next) || !isprint(*next))
+            *next = '?';
+    return list;
+}
+
+/* nvidia-smi prints its errors and warnings among the rows. */
+static bool is_row(const char *line)
+{
+    return isdigit((unsigned char)line[0]);
+}
+
+static struct gpu_list parse_rows(const struct strv *lines)
+{
+    struct gpu_list list = {.items = xcalloc(GPU_LIMIT, sizeof *list.items)};
+    for (size_t i = 0; i < lines->count; i++) {
+        const char *line = lines->items[i];
+        char *fields = xstrdup(line);
+        bool is_fine =
+            is_row(line)
+                ? list.count < GPU_LIMIT && parse_line(fields, &list.items[list.count++], &list)
+                : !text_starts_with(line, "Unable to determine the device handle");
+        free(fields);
+        if (!is_fine) {
+            gpus_free(&list);
+            return unknown("nvidia-smi printed: %s", line);
+        }
+    }
+    return list;
+}
+
+static const char *find_message(const struct strv *lines)
+{
+    for (size_t i = 0; i < lines->count; i++)
+        if (!is_row(lines->items[i]))
+            return lines->items[i];
+    return "no message";
+}
+
+struct gpu_list gpus_parse(const struct capture_result *result)
+{
+    if (result->timed_out)
+        return unknown("nvidia-smi did not answer; the driver may be hung");
+    if (result->exit_code == EXIT_NONE_FOUND)
+        return (struct gpu_list){0};
+    struct strv lines = {0};
+    struct gpu_list list;
+    strv_split(&lines, buffer_text(&result->out), "\r\n");
+    if (result->exit_code == 0 || result->exit_code == EXIT_CORRUPT_INFOROM) {
+        list = parse_rows(&lines);
+    } else {
+        strv_split(&lines, buffer_text(&result->err), "\r\n");
+        list = unknown("nvidia-smi failed with status %d: %s", result->exit_code,
+                       find_message(&lines));
+    }
+    strv_free(&lines);
+    return list;
+}
+
+static void finish(struct query *query, struct gpu_list list)
+{
+    query->callback(query->context, list);
+    strv_free(&query->env);
+    free(query);
+}
+
+static void ask(struct query *query);
+
+static void on_answer(void *context, const struct capture_result *result)
+{
+    struct query *query = context;
+    if (result->exit_code == EXIT_BAD_ARGUMENT && query->asks_fabric) {
+        query->asks_fabric = false; /* an older driver */
+        ask(query);
+        return;
+    }
+    struct gpu_list list = gpus_parse(result);
+    list.has_nvswitch = list.has_nvswitch || access(FIRST_NVSWITCH, F_OK) == 0;
+    finish(query, list);
+}
+
+static void ask(struct query *query)
+{
+    char *argv[] = {"nvidia-smi", query->asks_fabric ? QUERY FABRIC_FIELD : QUERY,
+                    "--format=csv,noheader", NULL};
+    struct capture_request request = {
+        .argv = argv, .env = query->env.items, .timeout_ms = query->timeout_ms};
+    struct error error;
+    if (capture_start(query->children, &request, on_answer, query, &error))
+        topology_get(); /* binding will need it, and while nvidia-smi runs it costs no time */
+    else
+        finish(query, unknown("%s", error.text));
+}
+
+void gpus_query(struct children *children, const struct strv *env, gpus_cb *callback, void *context)
+{
+    struct query *query = xcalloc(1, sizeof *query);
+    *query = (struct query){children, {0}, TIMEOUT_MS, true, callback, context};
+    strv_add_all(&query->env, env->items);
+    char *program = process_find_program("nvidia-smi", strv_getenv(env, "PATH"));
+    const char *timeout = strv_getenv(env, "DDLAUNCH_GPU_TIMEOUT");
+    struct error error;
+    if (!program)
+        finish(query, (struct gpu_list){0});
+    else if (timeout && number_parse_duration_ms(timeout, &query->timeout_ms, &error) < 0)
+        finish(query, unknown("DDLAUNCH_GPU_TIMEOUT: %s", error.text));
+    else
+        ask(query);
+    free(program);
+}
+
+/* `name` is an index or the start of a UUID, and must fit exactly one GPU. */
+static const struct gpu *find_gpu(const struct gpu_list *list, const char *name)
+{
+    char *end;
+    long index = strtol(name, &end, 10);
+    const struct gpu *found = NULL;
+    for (const struct gpu *gpu = list->items; gpu < list->items + list->count; gpu++) {
+        if (end != name ? gpu->index != index
+                        : !text_starts_with(name, "GPU-") || !text_starts_with(gpu->uuid, name))
+            continue;
+        if (found)
+            return NULL;
+        found = gpu;
+    }
+    return found;
+}
+
+/* As in CUDA, the first name that fits no GPU ends the list, and a repeat empties it. */
+static size_t choose(const struct gpu_list *list, char *names, struct gpu *kept)
+{
+    size_t count = 0;
+    for (const char *name; (name = strsep(&names, ","));) {
+        name += strspn(name, " ");
+        if (count == 0 && text_starts_with(name, "MIG-")) {
+            /* A process sees one instance, and the query does not say on which GPU it lies. */
+            *kept = (struct gpu){.index = -1};
+            copy_field(kept->uuid, sizeof kept->uuid, name);
+            copy_field(kept->model, sizeof kept->model, list->items[0].model);
+            return 1;
+        }
+        const struct gpu *gpu = find_gpu(list, name);
+        if (!gpu)
+            break;
+        for (size_t i = 0; i < count; i++)
+            if (kept[i].index == gpu->index)
+                return 0;
+        kept[count++] = *gpu;
+    }
+    return count;
+}
+
+void gpus_keep_visible(struct gpu_list *list, const char *visible)
+{
+    if (!visible || !list->count)
+        return;
+    char *names = xstrdup(visible);
+    struct gpu *kept = xcalloc(list->count, sizeof *kept);
+    list->count = choose(list, names, kept);
+    free(list->items);
+    list->items = kept;
+    free(names);
+}
+
+void gpus_free(struct gpu_list *list)
+{
+    free(list->items);
+    *list = (struct gpu_list){0};
+}
