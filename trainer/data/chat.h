@@ -1,19 +1,10 @@
 /* Conversations as the tokens that a model expects. */
 #pragma once
 
-#include "trainer/data/tokenizer.h"
+#include "trainer/data/chat_format.h"
 
 /* The values of --chat-format. */
 #define CHAT_FORMAT_NAMES "auto, llama3, llama3.1, chatml, plain or raw"
-
-enum chat_role { CHAT_SYSTEM, CHAT_USER, CHAT_ASSISTANT };
-
-struct chat_message {
-    enum chat_role role;
-    const char *text;
-    size_t length;
-    bool context_only; /* an assistant's message that is not to be learned */
-};
 
 struct chat;
 
@@ -32,3 +23,10 @@ int chat_prompt(struct chat *chat, const char *system, const char *user, struct 
                 struct error *error);
 /* Whether this token ends an answer. */
 bool chat_is_stop(const struct chat *chat, int32_t id);
+
+/* These two replace the sample. Learned are the responses and the token that ends each. */
+int chat_encode(struct chat *chat, const struct chat_message *messages, size_t count,
+                struct sample *sample, struct error *error);
+/* Text that is learned whole, and may spell special tokens. */
+int chat_encode_text(struct chat *chat, const char *text, size_t length, struct sample *sample,
+                     struct error *error);

@@ -24,8 +24,6 @@ struct sample_size {
     int32_t targets; /* at least 1 */
 };
 
-enum { NO_TARGET = -100 };
-
 struct dataset;
 
 /* A bad row is named by file and line. The chat must outlive the data set, and the two serve one

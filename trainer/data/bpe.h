@@ -1,0 +1,21 @@
+/* The "model" of a tokenizer.json: a vocabulary of byte strings, and the merges that build them. */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "trainer/data/fingerprint.h"
+#include "trainer/data/tokens.h"
+
+struct bpe;
+
+struct bpe *bpe_from_json(const json_t *model, struct error *error);
+void bpe_destroy(struct bpe *bpe);
+
+/* Ids run from 0 to below this, without gaps. */
+int32_t bpe_size(const struct bpe *bpe);
+/* Appends the tokens of one word, text[start..end), which is not empty. */
+void bpe_encode(struct bpe *bpe, const char *text, size_t start, size_t end, struct tokens *out);
+void bpe_decode(const struct bpe *bpe, int32_t id, struct buffer *out);
+void bpe_fingerprint(const struct bpe *bpe, struct fingerprinter *printer);

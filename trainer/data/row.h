@@ -1,0 +1,8 @@
+/* One row of a data set, of any kind, as a sample. */
+#pragma once
+
+#include "trainer/data/dataset.h"
+
+/* Replaces the sample, uncut, and names the kind that the row was taken for. */
+int row_encode(const json_t *row, struct chat *chat, const struct dataset_options *options,
+               struct sample *sample, const char **kind_name, struct error *error);
