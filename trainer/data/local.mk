@@ -26,3 +26,6 @@ trainer_data_libdata_la_LIBADD = $(JANSSON_LIBS) $(PCRE2_LIBS) $(XXHASH_LIBS)
 # Shows the tests in tests/data what the library makes of their input.
 noinst_PROGRAMS += tests/data/driver
 tests_data_driver_LDADD = trainer/data/libdata.la base/libbase.la
+
+unit_tests += tests/unit/test_order
+tests_unit_test_order_LDADD = trainer/data/libdata.la base/libbase.la $(CMOCKA_LIBS)

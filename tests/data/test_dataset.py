@@ -1,0 +1,281 @@
+"""Rows, files, and packing."""
+
+import gzip
+import json
+import os
+import random
+import re
+import threading
+from pathlib import Path
+
+import pytest
+
+from data.kit import SOURCE, Driver, Refused, samples_of, write_rows
+
+ROWS = [
+    {"prompt": 'Say "hi", [please] }', "completion": "안녕 👋\u2028"},
+    {"prompt": "2 + 2?", "completion": "4"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+@pytest.fixture
+def load(driver, smol, tmp_path):
+    def load(content, **options):
+        path = tmp_path / "rows.jsonl"
+        if isinstance(content, list):
+            write_rows(path, content)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return driver("data", model=smol, path=path, **options)
+
+    return load
+
+
+PAIR = [say("user", "Q"), say("assistant", "A")]
+WITH_SYSTEM = [say("system", "S"), *PAIR]
+FIRST_UNLEARNED = [say("user", "Q"), say("assistant", "A", weight=0), *PAIR]
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"prompt": "Q", "completion": "A", "id": 2**70, "messages": None}, PAIR),
+        ({"prompt": "Q", "completion": "A", "system": "S"}, WITH_SYSTEM),
+        ({"prompt": "Q", "completion": 42}, [PAIR[0], say("assistant", "42")]),
+        ({"prompt": [*PAIR, PAIR[0]], "completion": PAIR[1:]}, FIRST_UNLEARNED),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "other"}, PAIR),
+        ({"instruction": "Q", "input": None, "output": "A", "system": "S"}, WITH_SYSTEM),
+        ({"instruction": "Q", "input": "I", "output": "A"}, [say("user", "Q\n\nI"), PAIR[1]]),
+        ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, PAIR * 2),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, PAIR),
+        ({"messages": [say("User", [{"type": "text", "text": "Q"}]), PAIR[1]]}, PAIR),
+        ({"messages": PAIR, "prompt": "other", "tools": None}, PAIR),
+        ({"messages": PAIR, "system": "S"}, WITH_SYSTEM),
+        ({"messages": WITH_SYSTEM, "system": "S"}, WITH_SYSTEM),
+    ],
+)
+def test_each_kind_of_row_is_its_conversation(load, row, messages):
+    assert samples_of(load([row])) == samples_of(load([{"messages": messages}]))
+
+
+def test_a_message_of_weight_zero_is_context(load):
+    [(tokens, targets)] = samples_of(load([{"messages": FIRST_UNLEARNED}]))
+    [(all_tokens, all_targets)] = samples_of(load([{"messages": PAIR * 2}]))
+    assert tokens == all_tokens
+    assert 2 * [t for t in targets if t >= 0] == [t for t in all_targets if t >= 0]
+
+
+def test_named_fields(load):
+    fields = {"prompt_field": "q", "response_field": "a"}
+    named = load([{"q": "Q", "a": "A", "text": "other"}], **fields)
+    assert samples_of(named) == samples_of(load([{"messages": PAIR}]))
+    with pytest.raises(Refused, match=r':2: the row has no "a"; it has "q", "a" \(null\)'):
+        load([{"q": "Q", "a": "A"}, {"q": "Q", "a": None}], **fields)
+    with pytest.raises(Refused, match="go together"):
+        load(ROWS, prompt_field="prompt")
+
+
+def test_input_ids(load):
+    rows = [
+        {"input_ids": [5, 6, 7]},
+        {"input_ids": [5, 6, 7], "labels": [-100, -100, 9]},
+        {"input_ids": [2, 5, 6, 2], "attention_mask": [0, 1, 1, 0]},
+        {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]},
+    ]
+    assert samples_of(load(rows)) == [
+        ([5, 6, 7], [6, 7, -100]),
+        ([5, 6, 7], [-100, 9, -100]),
+        ([5, 6], [6, -100]),
+        ([5, 6, 7], [-100, 7, -100]),
+    ]
+
+
+def test_what_was_cut_or_left_out_is_counted(load):
+    rows = [
+        {"input_ids": [1, 2, 3]},
+        {"input_ids": [1, 2, 3, 4, 5]},
+        {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, -100, 4]},
+        {"input_ids": [1]},
+        {"text": ""},
+        {"input_ids": [4, 3, 2, 1]},
+    ]
+    answer = load(rows, seq_len=3)
+    assert samples_of(answer) == [([1, 2, 3], [2, 3, -100])] * 2 + [([4, 3, 2], [3, 2, -100])]
+    assert [note.partition(": ")[2] for note in answer["notes"]] == [
+        "2 of 6 rows cut to 3 tokens (--seq-len; the longest row has 5), first on line 2",
+        "1 of 6 rows left out, having no response within 3 tokens (--seq-len), first on line 3",
+        "2 of 6 rows left out, having nothing to learn, first on line 4",
+        "1 of 6 rows of another kind than the first row (input_ids), first on line 5",
+    ]
+    assert answer["summary"].items() >= dict(samples=3, tokens=9, targets=6, longest=3).items()
+    assert load(ROWS)["notes"] == []
+    assert "empty response" in load([{"prompt": "Q", "completion": ""}])["notes"][0]
+    with pytest.raises(Refused, match="nothing to train on.*--seq-len"):
+        load(ROWS, seq_len=8)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES.rstrip("\n"),
+        LINES.replace("\n", "\r\n"),
+        LINES.replace("\n", "\r"),
+        LINES.replace("\n", ",\n"),
+        LINES.replace("\n", ""),
+        "\n" + LINES.replace("\n", "  \n\n"),
+        "".join("\ufeff" + json.dumps(row) + "\n" for row in ROWS),
+        "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+        json.dumps(ROWS),
+        "\ufeff" + json.dumps(ROWS, indent="\t") + "\r\n",
+        "[" + LINES.replace("\n", ",\n") + "]",
+    ],
+    ids=range(11),
+)
+def test_files_as_people_save_them(load, content):
+    assert load(content)["summary"] == load(LINES)["summary"]
+
+
+def test_rows_across_every_edge_of_the_read_window(load):
+    row = (
+        '{"prompt": "é😀\\ud83d\\ude00\\n", "completion": "a", "n": [-1.5e3, true, null]}'.encode()
+    )
+    summary = load(row)["summary"]
+    for cut in range(len(row) + 1):
+        assert load(b" " * (65536 - cut) + row)["summary"] == summary
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ('{"prompt": "Q", "completion": "A"', "starts here is not valid JSON.*line 5"),
+        ("{'prompt': 'Q'}", "not valid JSON.*column 2"),
+        ('{"prompt": "Q", "completion": NaN}', "not valid JSON.*NaN"),
+        ('{"text": "a", "text": "b"}', "duplicate"),
+        ('{"text": "\\ud83d"}', "invalid Unicode"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        ("prompt,completion", "should be a JSON object"),
+        ({"question": "Q", "answer": "A"}, '"question", "answer".*--prompt-field'),
+        ({"prompt": "Q", "completion": None}, r'"completion" \(null\)'),
+        ({"prompt": "Q", "completion": 1.5}, '"completion" should be a string'),
+        ({"prompt": PAIR, "completion": PAIR[:1]}, "no message from the assistant"),
+        ({"text": ["a"]}, '"text" should be a string'),
+        ({"messages": "hello"}, '"messages" should be a list'),
+        ({"messages": []}, "no message from the assistant"),
+        ({"messages": PAIR[:1]}, "no message from the assistant"),
+        ({"messages": [*PAIR, say("tool", "x")]}, 'message 3 of "messages": its role is "tool"'),
+        ({"messages": [say("assistant", None)]}, '"content" should be a string'),
+        ({"messages": [say("assistant", "", tool_calls=[{}])]}, "tool calls"),
+        ({"messages": [say("assistant", "A", weight=0.5)]}, "weight"),
+        ({"messages": [say("user", [{"type": "image"}])]}, "other than text"),
+        ({"messages": PAIR, "tools": [{}]}, "tools"),
+        ({"instruction": "Q", "output": "A", "history": "x"}, "history"),
+        ({"input_ids": [1, 49152]}, r"input_ids\[1\].*49151"),
+        ({"input_ids": [1, 2], "labels": [1, -1]}, r"labels\[1\]"),
+        ({"input_ids": [1, 2], "labels": [1]}, '2 "input_ids" but 1 "labels"'),
+    ],
+)
+def test_a_bad_row_is_named(load, line, complaint):
+    line = json.dumps(line) if isinstance(line, dict) else line
+    line = line.encode() if isinstance(line, str) else line
+    with pytest.raises(Refused, match=f"rows.jsonl:4: .*{complaint}"):
+        load(LINES.encode() + b"\n" + line + b"\n" + LINES.encode())
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("", "has no rows"),
+        ("[]", "has no rows"),
+        (json.dumps(ROWS, indent=1)[:-1], ":10: the array is not closed"),
+        (json.dumps([*ROWS, {}], indent=1), ":10: the row needs"),
+        (json.dumps(ROWS) + "\n[]", ":2: there is more after"),
+        (LINES[:-5], ":2: not valid JSON"),
+        (LINES.encode("utf-16"), "is UTF-16"),
+        (gzip.compress(LINES.encode()), "gzip"),
+        ('{"text": "' + "a" * (33 << 20), ":1: the row is over the limit of 32 MiB"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_file_is_explained(load, content, complaint):
+    with pytest.raises(Refused, match=complaint):
+        load(content)
+
+
+def test_a_model_with_fewer_tokens_than_its_tokenizer(load):
+    with pytest.raises(Refused, match=":1: the tokenizer gives the id .* has 100 tokens"):
+        load(ROWS, vocab_size=100)
+
+
+def test_the_fingerprint_follows_tokens_labels_order_and_edges(load):
+    variants = [
+        [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}],
+        [{"input_ids": [1, 2]}, {"input_ids": [3, 4, 5]}],
+        [{"input_ids": [4, 5]}, {"input_ids": [1, 2, 3]}],
+        [{"input_ids": [9, 2, 3]}, {"input_ids": [4, 5]}],
+        [{"input_ids": [1, 2, 3], "labels": [1, -100, 3]}, {"input_ids": [4, 5]}],
+    ]
+    assert len({load(rows)["summary"]["fingerprint"] for rows in variants}) == len(variants)
+
+
+def test_a_pipe(driver, smol, load, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[LINES], daemon=True).start()
+    assert samples_of(driver("data", model=smol, path=pipe)) == samples_of(load(LINES))
+
+
+def test_a_large_file_is_read_in_place_and_must_not_change(smol, tmp_path):
+    path, count = tmp_path / "large.jsonl", 2000
+    with path.open("w") as file:
+        for k in range(count):
+            file.write(f'{{"input_ids": [1, {k}], "unused": "{"x" * 70_000}"}}\n')
+    request = {"model": smol, "path": path, "stride": 100}
+    with Driver() as driver:
+        samples = samples_of(driver("data", **request))
+        assert [tokens[1] for tokens, _ in samples] == [*range(0, count, 100)]
+        status = Path(f"/proc/{driver.process.pid}/status").read_text()
+        if "DD_BUILD" not in os.environ:
+            assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 < 0.8 * path.stat().st_size
+        driver("data", **request, pause=True)
+        with path.open("r+") as file:
+            file.seek(path.stat().st_size * 1900 // count + 1000)
+            file.write("y")
+        with pytest.raises(Refused, match="large.jsonl was changed during the run"):
+            driver.send("")
+    path.unlink()
+
+
+@pytest.mark.parametrize(("ranks", "max_tokens"), [(1, 64), (3, 30), (7, 1000), (70, 64)])
+def test_ranks_pack_every_sample_once_and_evenly(load, ranks, max_tokens):
+    chance = random.Random(ranks)
+    rows = [chance.choices(range(1000), k=chance.randint(2, 50)) for _ in range(60)]
+    seen, loads = [], []
+    for rank in range(ranks):
+        answer = load(
+            [{"input_ids": row} for row in rows], rank=rank, ranks=ranks, max_tokens=max_tokens
+        )
+        for batch in answer["batches"]:
+            packed = [rows[sample] for sample in batch["samples"]]
+            assert batch["tokens"] == [token for row in packed for token in row]
+            assert batch["targets"] == [token for row in packed for token in [*row[1:], -100]]
+            assert batch["positions"] == [k for row in packed for k in range(len(row))]
+            assert batch["offsets"] == [sum(map(len, packed[:k])) for k in range(len(packed) + 1)]
+            assert batch["target_count"] == len(batch["tokens"]) - len(packed)
+            assert len(batch["tokens"]) <= max_tokens or len(packed) == 1
+            seen += batch["samples"]
+        sizes = [len(batch["tokens"]) for batch in answer["batches"]]
+        assert sum(2 * size <= max_tokens for size in sizes) <= 1
+        assert answer["step_tokens"] == sum(map(len, rows)) == answer["step_targets"] + len(rows)
+        loads.append(sum(sizes))
+    assert sorted(seen) == [*range(len(rows))]
+    assert max(loads) - min(loads) <= (50 if ranks > len(rows) else 10)
+
+
+def test_the_example_data_is_clean(driver, smol):
+    answer = driver("data", model=smol, path=SOURCE / "examples/ddlaunch.jsonl")
+    assert answer["notes"] == []
+    assert answer["summary"]["samples"] >= 32
