@@ -61,13 +61,10 @@ def test_random_text(driver, folder, peer):
 
 
 def test_characters_from_all_of_unicode(driver, folder, peer):
-    """Those of Unicode 3.2, since every PCRE2 knows them."""
-    known = [
-        chr(code)
-        for code in range(0x20000)
-        if unicodedata.ucd_3_2_0.category(chr(code)) not in ("Cn", "Cs", "Co")
-    ]
-    chosen = known[:1024] + random.Random(1).sample(known, 4000)
+    """The newest of them are letters and digits that PCRE2 may not know yet."""
+    newest = "\u1c89\U00011f50\U00011de0\U0001e5f1\U0002ebf0\U00031350"
+    assigned = [c for c in map(chr, range(0x20000)) if unicodedata.category(c) not in ("Cn", "Cs")]
+    chosen = [*newest, *assigned[:1024], *random.Random(1).sample(assigned, 4000)]
     assert_same_ids(driver, folder, peer, [f"a{c}'s  {c}12{c}.{c}the" for c in chosen])
 
 

@@ -1,6 +1,7 @@
 /* Added tokens are cut out first, words.c cuts the rest into words, and bpe.c encodes each word. */
 #include "trainer/data/tokenizer.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 
 #include "trainer/data/bpe.h"
@@ -145,6 +146,8 @@ struct tokenizer *tokenizer_open(const char *folder, struct error *error)
     if (!tokenizer)
         error_write_prefix(error, "%s/tokenizer.json", folder);
     json_decref(root);
+    /* The file's tree was a million small blocks, and ten times the size of what we keep. */
+    malloc_trim(0);
     return tokenizer;
 }
 

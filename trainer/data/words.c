@@ -10,10 +10,27 @@
 
 /* PCRE2's own \s also takes U+180E. */
 #define SPACE "\\t-\\r\\x{85}\\p{Z}"
-#define LETTER "\\p{L}"
-#define NUMBER "\\p{N}"
+/* The ranges are what Unicode 15 and 16 added: `tokenizers` knows them, and PCRE2 10.42 does not.
+ */
+#define LETTER                                                                                     \
+    "\\p{L}"                                                                                       \
+    "\U00001c89-\U00001c8a\U0000a7cb-\U0000a7cd\U0000a7da-\U0000a7dc\U000105c0-\U000105f3"         \
+    "\U00010d4a-\U00010d65\U00010d6f-\U00010d85\U00010ec2-\U00010ec4\U0001123f-\U00011240"         \
+    "\U00011380-\U00011389\U0001138b\U0001138e\U00011390-\U000113b5\U000113b7\U000113d1"           \
+    "\U000113d3\U00011bc0-\U00011be0\U00011f02\U00011f04-\U00011f10\U00011f12-\U00011f33"          \
+    "\U0001342f\U00013441-\U00013446\U00013460-\U000143fa\U00016100-\U0001611d"                    \
+    "\U00016d40-\U00016d6c\U00018cff\U0001b132\U0001b155\U0001df25-\U0001df2a"                     \
+    "\U0001e030-\U0001e06d\U0001e4d0-\U0001e4eb\U0001e5d0-\U0001e5ed\U0001e5f0\U0002b739"          \
+    "\U0002ebf0-\U0002ee5d\U00031350-\U000323af"
+#define NUMBER                                                                                     \
+    "\\p{N}"                                                                                       \
+    "\U00010d40-\U00010d49\U000116d0-\U000116e3\U00011bf0-\U00011bf9\U00011f50-\U00011f59"         \
+    "\U00016130-\U00016139\U00016d70-\U00016d79\U0001ccf0-\U0001ccf9\U0001d2c0-\U0001d2d3"         \
+    "\U0001e4f0-\U0001e4f9\U0001e5f1-\U0001e5fa"
+/* Its Digits step is a version further still. */
+#define DIGIT NUMBER "\U00011de0-\U00011de9\U00016ff4-\U00016ff6"
 #define ENDINGS "'s|'t|'re|'ve|'m|'ll|'d"
-#define SYMBOLS " ?[^" SPACE LETTER NUMBER "]+"
+#define SYMBOLS(numbers) " ?[^" SPACE LETTER numbers "]+"
 
 static const char LLAMA3_IN_FILES[] =
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1,3}|"
@@ -22,16 +39,16 @@ static const char LLAMA3_IN_FILES[] =
 // clang-format off
 static const char LLAMA3[] =
     "(?i:" ENDINGS ")|[^\\r\\n" LETTER NUMBER "]?[" LETTER "]+|[" NUMBER "]{1,3}|"
-    SYMBOLS "[\\r\\n]*|[" SPACE "]*[\\r\\n]+|[" SPACE "]+(?![^" SPACE "])|[" SPACE "]+";
+    SYMBOLS(NUMBER) "[\\r\\n]*|[" SPACE "]*[\\r\\n]+|[" SPACE "]+(?![^" SPACE "])|[" SPACE "]+";
 
 static const char GPT2[] =
-    ENDINGS "| ?[" LETTER "]+| ?[" NUMBER "]+|" SYMBOLS "|"
+    ENDINGS "| ?[" LETTER "]+| ?[" NUMBER "]+|" SYMBOLS(NUMBER) "|"
     "[" SPACE "]+(?![^" SPACE "])|[" SPACE "]+";
 
 /* GPT2 between single digits, in one pass: to the spaces before it, a digit is the text's end. */
 static const char DIGITS_THEN_GPT2[] =
-    ENDINGS "| ?[" LETTER "]+|[" NUMBER "]|" SYMBOLS "|"
-    "[" SPACE "]+(?![^" SPACE NUMBER "])|[" SPACE "]+";
+    ENDINGS "| ?[" LETTER "]+|[" DIGIT "]|" SYMBOLS(DIGIT) "|"
+    "[" SPACE "]+(?![^" SPACE DIGIT "])|[" SPACE "]+";
 // clang-format on
 
 struct words {
