@@ -35,6 +35,7 @@ if TRAINER
 include trainer/data/local.mk
 include trainer/local.mk
 endif
+include tests/fuzz/local.mk
 
 if HAVE_CMOCKA
 check_PROGRAMS = $(unit_tests)

@@ -1,0 +1,15 @@
+# A target is NAME.c, which defines LLVMFuzzerTestOneInput, with sample inputs in seeds/NAME/.
+# `make check` runs each briefly from a fixed seed; scripts/fuzz runs one under libFuzzer.
+check_LTLIBRARIES = tests/fuzz/libseeded.la
+tests_fuzz_libseeded_la_SOURCES = tests/fuzz/seeded_main.c tests/fuzz/fuzz.h
+FUZZ_LIBS = tests/fuzz/libseeded.la base/libbase.la
+EXTRA_DIST += tests/fuzz/seeds tests/fuzz/model tests/fuzz/data_fixtures.h
+
+if TRAINER
+unit_tests += tests/fuzz/chat_template tests/fuzz/data_rows tests/fuzz/safetensors \
+	tests/fuzz/tokenizer
+tests_fuzz_chat_template_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
+tests_fuzz_data_rows_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
+tests_fuzz_safetensors_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
+tests_fuzz_tokenizer_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
+endif
