@@ -8,7 +8,7 @@ launcher_node_libnode_la_SOURCES = \
 launcher_node_libnode_la_LIBADD = $(HWLOC_LIBS)
 launcher_node_libnode_la_CPPFLAGS = $(AM_CPPFLAGS)
 if STATIC_AGENT
-launcher_node_libnode_la_SOURCES += launcher/node/static_stubs.c launcher/node/static_stubs.h
+launcher_node_libnode_la_SOURCES += launcher/node/udev_stubs.c launcher/node/udev_stubs.h
 launcher_node_libnode_la_CPPFLAGS += -DSTATIC_AGENT
 endif
 

@@ -5,7 +5,7 @@
 #include "base/file.h"
 
 #ifdef STATIC_AGENT
-#include "launcher/node/static_stubs.h"
+#include "launcher/node/udev_stubs.h"
 /* The linker passes our archive before hwloc's asks for the stubs, so ask for them here. */
 static void *(*const link_stubs)(void)__attribute__((used)) = udev_new;
 #endif

@@ -1,4 +1,4 @@
-#include "launcher/node/static_stubs.h"
+#include "launcher/node/udev_stubs.h"
 
 #include <stddef.h>
 
@@ -28,11 +28,5 @@ const char *udev_device_get_property_value(void *device, const char *key)
 void *udev_device_unref(void *device)
 {
     (void)device;
-    return NULL;
-}
-
-void *dlopen(const char *path, int flags)
-{
-    (void)path, (void)flags;
     return NULL;
 }
