@@ -118,7 +118,7 @@ static json_t *string_literal(struct jinja *jinja)
     for (; *jinja->next && *jinja->next != quote; jinja->next++) {
         char c = *jinja->next;
         if (c == '\\') {
-            const char *escape = memchr(escapes, jinja->next[1], strlen(escapes));
+            const char *escape = jinja->next[1] ? strchr(escapes, jinja->next[1]) : NULL;
             if (!escape)
                 break;
             c = meanings[escape - escapes];
