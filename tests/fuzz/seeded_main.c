@@ -46,7 +46,6 @@ static struct buffer *read_seeds(const char *target, size_t *count)
     glob_t found = {0};
     glob(pattern, 0, NULL, &found);
     *count = found.gl_pathc + 1;
-    REQUIRE(*count > 0);
     struct buffer *seeds = xcalloc(*count, sizeof *seeds);
     for (size_t i = 0; i < found.gl_pathc; i++)
         REQUIRE(file_read(found.gl_pathv[i], MAX_SEED_BYTES, &seeds[i], &(struct error){0}) == 0);
@@ -61,6 +60,7 @@ int main(int argc, char **argv)
     REQUIRE(argc == 1);
     size_t count;
     struct buffer *seeds = read_seeds(basename(argv[0]), &count), input = {0};
+    REQUIRE(count > 0);
     for (size_t i = 0; i < count; i++)
         run(&seeds[i]);
     uint64_t random = 1;
