@@ -1,4 +1,5 @@
-/* Starts an agent on a host over ssh, sending it first if the host does not have it. */
+/* Starts an agent on a host over ssh, sending it first if the host does not have it.
+ * The program's main must begin with askpass_dispatch(argc, argv), or ssh cannot ask anything. */
 #pragma once
 
 #include <stdint.h>
@@ -6,6 +7,7 @@
 #include "base/error.h"
 #include "hostfiles/hosts.h"
 #include "launcher/os/children.h"
+#include "launcher/spawn/askpass.h"
 
 /* An agent's first output. It then prints nothing until it is spoken to. */
 #define AGENT_GREETING "\nddagent: ready\n"
@@ -23,6 +25,9 @@ struct agent_start_handlers {
     /* The last call, with or without `ready` before it: the session is over. `exit_code` is the
      * agent's, or 255 if ssh failed. `why` is the cause for the user, without the host's name. */
     void (*ended)(void *context, int exit_code, const char *why);
+    /* May be NULL. Just before `ready`: ssh accepted a new or changed host key. It may not cancel.
+     */
+    void (*warned)(void *context, const char *warning);
 };
 
 struct agent_starter *agent_starter_create(struct children *children,

@@ -1,0 +1,21 @@
+noinst_LTLIBRARIES += launcher/spawn/libspawn.la
+launcher_spawn_libspawn_la_SOURCES = \
+	launcher/spawn/agent_start.c launcher/spawn/agent_start.h \
+	launcher/spawn/askpass.c launcher/spawn/askpass.h \
+	launcher/spawn/bootstrap.c launcher/spawn/bootstrap.h \
+	launcher/spawn/config_file.c launcher/spawn/config_file.h \
+	launcher/spawn/deadline.c launcher/spawn/deadline.h \
+	launcher/spawn/direct.c launcher/spawn/direct.h \
+	launcher/spawn/known_hosts.c launcher/spawn/known_hosts.h \
+	launcher/spawn/openssh.c launcher/spawn/openssh.h \
+	launcher/spawn/pattern.c launcher/spawn/pattern.h \
+	launcher/spawn/piped.c launcher/spawn/piped.h \
+	launcher/spawn/plan.c launcher/spawn/plan.h \
+	launcher/spawn/prompts.c launcher/spawn/prompts.h \
+	launcher/spawn/relay.c launcher/spawn/relay.h \
+	launcher/spawn/remote.c launcher/spawn/remote.h \
+	launcher/spawn/tail.c launcher/spawn/tail.h
+launcher_spawn_libspawn_la_LIBADD = $(SSH_LIBS) $(SODIUM_LIBS) $(EVENT_LIBS)
+
+noinst_PROGRAMS += tests/e2e/start_agents
+tests_e2e_start_agents_LDADD = launcher/spawn/libspawn.la launcher/os/libos.la base/libbase.la

@@ -1,0 +1,17 @@
+/* Runs a command on an open libssh channel, and joins it to this process's standard descriptors.
+ * Neither direction waits for the other, and a slow reader slows the command. */
+#pragma once
+
+#include <libssh/libssh.h>
+#include <stdbool.h>
+
+#include "base/error.h"
+
+struct relay_result {
+    bool signalled;
+    int exit_code; /* or 128 + signal */
+};
+
+/* Returns once the command has ended and all its output is written. */
+int relay_run(ssh_channel channel, const char *command, struct relay_result *result,
+              struct error *error);
