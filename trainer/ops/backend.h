@@ -226,15 +226,15 @@ static inline int linear_low_columns(const struct linear_spec *spec)
 }
 
 /* Where a part starts: in y, in `low`, and in the adapter. */
-struct linear_place {
+struct part_place {
     int output, low;
     size_t a, b;
 };
 
 /* With part_count as the part, `b` is the length of the whole adapter. */
-static inline struct linear_place linear_place(const struct linear_spec *spec, int part)
+static inline struct part_place linear_place(const struct linear_spec *spec, int part)
 {
-    struct linear_place place = {0, 0, 0, (size_t)linear_low_columns(spec) * spec->inputs};
+    struct part_place place = {0, 0, 0, (size_t)linear_low_columns(spec) * spec->inputs};
     for (int p = 0; p < part; p++) {
         int rank = spec->parts[p].adapted ? spec->rank : 0;
         place.output += spec->parts[p].outputs;

@@ -80,16 +80,16 @@ ELEMENT float swiglu_value(float gate, float up)
     return gate / (1 + element_exp(-gate)) * up;
 }
 
-struct swiglu_slopes {
+struct swiglu_gradient {
     float value, d_gate, d_up;
 };
 
-ELEMENT struct swiglu_slopes swiglu_slopes(float gate, float up, float d_value)
+ELEMENT struct swiglu_gradient swiglu_slopes(float gate, float up, float d_value)
 {
     float sigmoid = 1 / (1 + element_exp(-gate));
     float silu = gate * sigmoid;
-    struct swiglu_slopes slopes = {silu * up, d_value * up * (sigmoid + silu * (1 - sigmoid)),
-                                   d_value * silu};
+    struct swiglu_gradient slopes = {silu * up, d_value * up * (sigmoid + silu * (1 - sigmoid)),
+                                     d_value * silu};
     return slopes;
 }
 

@@ -124,7 +124,7 @@ static void linear_forward(UNUSED struct device *device, struct linear *linear, 
 {
     const struct linear_spec *spec = &linear->spec;
     for (int p = 0; p < spec->part_count; p++) {
-        struct linear_place at = linear_place(spec, p);
+        struct part_place at = linear_place(spec, p);
         for (int row = 0; row < x.rows; row++) {
             const float *in = row_of(x, row);
             float *out = row_of(y, row) + at.output;
@@ -150,7 +150,7 @@ static void linear_backward(UNUSED struct device *device, struct linear *linear,
     if (dx.data)
         clear(dx);
     for (int p = 0; p < spec->part_count; p++) {
-        struct linear_place at = linear_place(spec, p);
+        struct part_place at = linear_place(spec, p);
         for (int row = 0; row < dy.rows; row++) {
             const float *d_out = row_of(dy, row) + at.output;
             for (int o = 0; o < spec->parts[p].outputs; o++)
@@ -178,7 +178,7 @@ static void linear_backward_a(UNUSED struct device *device, struct linear *linea
 {
     const struct linear_spec *spec = &linear->spec;
     for (int p = 0; p < spec->part_count; p++) {
-        struct linear_place at = linear_place(spec, p);
+        struct part_place at = linear_place(spec, p);
         for (int r = 0; spec->parts[p].adapted && r < spec->rank; r++)
             for (int row = 0; row < x.rows; row++)
                 for (int i = 0; i < spec->inputs; i++)
@@ -343,7 +343,7 @@ static void swiglu_backward(UNUSED struct device *device, struct matrix gate_up,
     for (int row = 0; row < dy.rows; row++) {
         float *gate = row_of(gate_up, row), *up = gate + dy.columns, *d_out = row_of(dy, row);
         for (int i = 0; i < dy.columns; i++) {
-            struct swiglu_slopes slopes = swiglu_slopes(gate[i], up[i], d_out[i]);
+            struct swiglu_gradient slopes = swiglu_slopes(gate[i], up[i], d_out[i]);
             gate[i] = slopes.d_gate;
             up[i] = slopes.d_up;
             d_out[i] = slopes.value;

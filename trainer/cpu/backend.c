@@ -1,0 +1,133 @@
+/* The CPU backend's table, its device, and the optimizer's ops. */
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "trainer/cpu/attention.h"
+#include "trainer/cpu/free_memory.h"
+#include "trainer/cpu/gloo_comm.h"
+#include "trainer/cpu/linear.h"
+#include "trainer/cpu/rows.h"
+#include "trainer/ops/host_memory.h"
+
+static void close_device(struct device *device)
+{
+    products_destroy(cpu_of(device)->products);
+    host_release(device, cpu_of(device)->workspace);
+    free(device);
+}
+
+static struct device *open_device(const struct device_request *request, struct error *error)
+{
+    if (request->precision == PRECISION_FP8) {
+        error_write(error, "--dtype fp8 needs a GPU; on the CPU use bf16 or f32");
+        return NULL;
+    }
+    struct cpu *cpu = xcalloc(1, sizeof *cpu);
+    bool bf16 = request->precision == PRECISION_BF16 && products_have_bf16();
+    int rows = request->threads <= 4 ? 512 : smaller(128 * request->threads, 4096);
+    cpu->device = (struct device){.ops = &ddlora_backend,
+                                  .type = bf16 ? ELEMENT_BF16 : ELEMENT_F32,
+                                  .free_bytes = free_memory_bytes("") / request->local_ranks,
+                                  .best_rows = rows,
+                                  .best_logit_rows = rows};
+    snprintf(cpu->device.name, sizeof cpu->device.name, "CPU (%d thread%s%s)", request->threads,
+             request->threads == 1 ? "" : "s",
+             request->precision == PRECISION_BF16 && !bf16 ? ", no bf16 instructions" : "");
+    cpu->threads = request->threads;
+    cpu->local_ranks = request->local_ranks;
+    omp_set_dynamic(0);
+    omp_set_num_threads(cpu->threads);
+    cpu->products = products_create(cpu->threads, error);
+    if (cpu->products)
+        return &cpu->device;
+    close_device(&cpu->device);
+    return NULL;
+}
+
+static int download(struct device *device, void *host, const void *memory, size_t bytes,
+                    struct error *error)
+{
+    memcpy(host, memory, bytes);
+    return products_check(cpu_of(device)->products, error);
+}
+
+static size_t own_workspace_bytes(const struct cpu *cpu, const struct workload *workload)
+{
+    size_t linear = cpu_linear_workspace(cpu, workload);
+    size_t attention = cpu_attention_workspace(cpu, workload);
+    return linear > attention ? linear : attention;
+}
+
+static size_t workspace_bytes(struct device *device, const struct workload *workload)
+{
+    /* oneDNN may sum a whole result in f32, and it keeps code and packed panels for each thread. */
+    size_t layer = (size_t)workload->rows * workload->widest;
+    size_t logits = (size_t)workload->logit_rows * workload->vocabulary;
+    size_t onednn =
+        (layer > logits ? layer : logits) * sizeof(float) + ((size_t)cpu_of(device)->threads << 23);
+    return own_workspace_bytes(cpu_of(device), workload) + onednn;
+}
+
+static int reserve(struct device *device, const struct workload *workload, struct error *error)
+{
+    struct cpu *cpu = cpu_of(device);
+    host_release(device, cpu->workspace);
+    cpu->workspace = host_allocate(device, own_workspace_bytes(cpu, workload), error);
+    return cpu->workspace ? 0 : -1;
+}
+
+/* The optimizer has one version for all processors and thread counts, since ranks on unlike
+ * machines must compute the same bits. */
+static void sum_squares(struct device *device, const float *values, size_t count, double *sum)
+{
+    (void)device;
+    double total = 0;
+#pragma omp simd reduction(+ : total)
+    for (size_t i = 0; i < count; i++)
+        total += (double)values[i] * values[i];
+    *sum = total;
+}
+
+static void adamw(struct device *device, struct adamw_step step, size_t count,
+                  const float *gradients, float *values, float *means, float *squares)
+{
+    (void)device;
+#pragma omp parallel for simd firstprivate(step)
+    for (size_t i = 0; i < count; i++)
+        adamw_update(step, gradients[i], &values[i], &means[i], &squares[i]);
+}
+
+const struct backend ddlora_backend = {
+    .version = BACKEND_VERSION,
+    .name = "cpu",
+    .comm = &gloo_comm,
+    .open = open_device,
+    .close = close_device,
+    .allocate = host_allocate,
+    .release = host_release,
+    .zero = host_zero,
+    .upload = host_upload,
+    .download = download,
+    .workspace_bytes = workspace_bytes,
+    .reserve = reserve,
+    .linear_needs = cpu_linear_needs,
+    .linear_create = cpu_linear_create,
+    .linear_destroy = cpu_linear_destroy,
+    .linear_refresh = cpu_linear_refresh,
+    .linear_forward = cpu_linear_forward,
+    .linear_backward = cpu_linear_backward,
+    .linear_backward_a = cpu_linear_backward_a,
+    .embed = cpu_embed,
+    .gather = cpu_gather,
+    .norm_forward = cpu_norm_forward,
+    .norm_backward = cpu_norm_backward,
+    .rope = cpu_rope,
+    .attention_forward = cpu_attention_forward,
+    .attention_backward = cpu_attention_backward,
+    .swiglu_forward = cpu_swiglu_forward,
+    .swiglu_backward = cpu_swiglu_backward,
+    .cross_entropy = cpu_cross_entropy,
+    .sum_squares = sum_squares,
+    .adamw = adamw,
+};

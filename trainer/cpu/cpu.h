@@ -1,0 +1,50 @@
+/* What the files of the CPU backend share. Ops run at once, on OpenMP's threads. */
+#pragma once
+
+#include "trainer/cpu/product.h"
+#include "trainer/ops/backend.h"
+
+/* One binary serves every x86-64: the loader picks the version for this processor. */
+#ifdef __x86_64__
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#else
+#define VECTORISED
+#endif
+
+/* Calls an ELEMENT function with a constant type, so that each type gets a loop of its own. */
+#define BY_TYPE(function, type, ...)                                                               \
+    ((type) == ELEMENT_BF16 ? function(ELEMENT_BF16, __VA_ARGS__)                                  \
+                            : function(ELEMENT_F32, __VA_ARGS__))
+
+struct cpu {
+    struct device device;
+    int threads, local_ranks;
+    struct products *products;
+    char *workspace;
+};
+
+static inline struct cpu *cpu_of(struct device *device)
+{
+    return (struct cpu *)device;
+}
+
+static inline void *row_at(const struct device *device, struct matrix matrix, int row)
+{
+    return matrix_rows(device, matrix, row, 1).data;
+}
+
+/* Waking the other threads costs more than a small loop. */
+static inline bool worth_threads(struct matrix matrix)
+{
+    return (size_t)matrix.rows * matrix.columns >= 1 << 15;
+}
+
+static inline int round_up(int value, int unit)
+{
+    return (value + unit - 1) / unit * unit;
+}
+
+static inline int smaller(int a, int b)
+{
+    return a < b ? a : b;
+}

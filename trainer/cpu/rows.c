@@ -1,0 +1,242 @@
+#include "trainer/cpu/rows.h"
+
+#include <stdlib.h>
+
+ELEMENT void convert(enum element_type from_type, enum element_type to_type, const void *from,
+                     void *to, size_t count)
+{
+#pragma omp simd
+    for (size_t i = 0; i < count; i++)
+        element_set(to, to_type, i, element_get(from, from_type, i));
+}
+
+VECTORISED void cpu_convert(void *to, enum element_type to_type, struct host_array from,
+                            size_t count)
+{
+    if (from.type == to_type)
+        memcpy(to, from.data, count * element_bytes(to_type));
+    else if (from.type == ELEMENT_F32)
+        convert(ELEMENT_F32, ELEMENT_BF16, from.data, to, count);
+    else if (from.type == ELEMENT_BF16)
+        convert(ELEMENT_BF16, ELEMENT_F32, from.data, to, count);
+    else if (to_type == ELEMENT_BF16)
+        convert(ELEMENT_F16, ELEMENT_BF16, from.data, to, count);
+    else
+        convert(ELEMENT_F16, ELEMENT_F32, from.data, to, count);
+}
+
+void cpu_gather(struct device *device, struct matrix from, const int32_t *picks, struct matrix to)
+{
+    size_t bytes = to.columns * element_bytes(device->type);
+    for (int row = 0; row < to.rows; row++) {
+        int pick = picks ? picks[row] : row;
+        if (pick < 0)
+            memset(row_at(device, to, row), 0, bytes);
+        else
+            memcpy(row_at(device, to, row), row_at(device, from, pick), bytes);
+    }
+}
+
+ELEMENT void norm_forward(enum element_type type, int count, const void *x, const void *branch,
+                          const float *weight, float epsilon, void *sum, void *y)
+{
+    if (branch) {
+#pragma omp simd
+        for (int i = 0; i < count; i++)
+            element_set(sum, type, i, element_get(x, type, i) + element_get(branch, type, i));
+        x = sum;
+    }
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int i = 0; i < count; i++)
+        squares += element_get(x, type, i) * element_get(x, type, i);
+    float scale = 1 / sqrtf(squares / count + epsilon);
+#pragma omp simd
+    for (int i = 0; i < count; i++)
+        element_set(y, type, i, element_get(x, type, i) * scale * weight[i]);
+}
+
+VECTORISED static void norm_forward_row(enum element_type type, int count, const void *x,
+                                        const void *branch, const float *weight, float epsilon,
+                                        void *sum, void *y)
+{
+    BY_TYPE(norm_forward, type, count, x, branch, weight, epsilon, sum, y);
+}
+
+void cpu_norm_forward(struct device *device, struct matrix x, struct matrix branch,
+                      const float *weight, float epsilon, struct matrix sum, struct matrix y)
+{
+#pragma omp parallel for if (worth_threads(x))
+    for (int row = 0; row < x.rows; row++)
+        norm_forward_row(device->type, x.columns, row_at(device, x, row),
+                         branch.data ? row_at(device, branch, row) : NULL, weight, epsilon,
+                         branch.data ? row_at(device, sum, row) : NULL, row_at(device, y, row));
+}
+
+ELEMENT void norm_backward(enum element_type type, int count, const void *sum, const float *weight,
+                           float epsilon, void *dy, void *d_sum)
+{
+    float squares = 0, along = 0;
+#pragma omp simd reduction(+ : squares, along)
+    for (int i = 0; i < count; i++) {
+        float x = element_get(sum, type, i);
+        squares += x * x;
+        along += element_get(dy, type, i) * weight[i] * x;
+    }
+    float scale = 1 / sqrtf(squares / count + epsilon);
+    along *= scale / count;
+#pragma omp simd
+    for (int i = 0; i < count; i++) {
+        float normed = element_get(sum, type, i) * scale;
+        float slope = scale * (element_get(dy, type, i) * weight[i] - normed * along);
+        element_set(d_sum, type, i, element_get(d_sum, type, i) + slope);
+        element_set(dy, type, i, normed * weight[i]);
+    }
+}
+
+VECTORISED static void norm_backward_row(enum element_type type, int count, const void *sum,
+                                         const float *weight, float epsilon, void *dy, void *d_sum)
+{
+    BY_TYPE(norm_backward, type, count, sum, weight, epsilon, dy, d_sum);
+}
+
+void cpu_norm_backward(struct device *device, struct matrix sum, const float *weight, float epsilon,
+                       struct matrix dy, struct matrix d_sum)
+{
+#pragma omp parallel for if (worth_threads(sum))
+    for (int row = 0; row < sum.rows; row++)
+        norm_backward_row(device->type, sum.columns, row_at(device, sum, row), weight, epsilon,
+                          row_at(device, dy, row), row_at(device, d_sum, row));
+}
+
+/* The bodies of simd loops are functions where they need a struct or an address, since GCC would
+ * otherwise keep those in memory and not vectorise. */
+ELEMENT void rope_at(enum element_type type, int i, void *firsts, void *seconds, float cosine,
+                     float sine)
+{
+    float first = element_get(firsts, type, i), second = element_get(seconds, type, i);
+    rotate_pair(&first, &second, cosine, sine);
+    element_set(firsts, type, i, first);
+    element_set(seconds, type, i, second);
+}
+
+ELEMENT void rope(enum element_type type, void *row, int columns, int half, const float *table,
+                  float direction)
+{
+    const float *sines = table + half;
+    for (int head = 0; head < columns; head += 2 * half) {
+        char *firsts = (char *)row + head * element_bytes(type);
+        char *seconds = firsts + half * element_bytes(type);
+#pragma omp simd
+        for (int i = 0; i < half; i++)
+            rope_at(type, i, firsts, seconds, table[i], direction * sines[i]);
+    }
+}
+
+VECTORISED static void rope_row(enum element_type type, void *row, int columns, int half,
+                                const float *table, float direction)
+{
+    BY_TYPE(rope, type, row, columns, half, table, direction);
+}
+
+void cpu_rope(struct device *device, struct matrix heads, int head_size, const int32_t *positions,
+              const float *table, bool inverse)
+{
+#pragma omp parallel for if (worth_threads(heads))
+    for (int row = 0; row < heads.rows; row++)
+        rope_row(device->type, row_at(device, heads, row), heads.columns, head_size / 2,
+                 table + (size_t)positions[row] * head_size, inverse ? -1 : 1);
+}
+
+ELEMENT void swiglu_forward(enum element_type type, int count, const void *gates, void *y)
+{
+    const char *ups = (const char *)gates + count * element_bytes(type);
+#pragma omp simd
+    for (int i = 0; i < count; i++)
+        element_set(y, type, i,
+                    swiglu_value(element_get(gates, type, i), element_get(ups, type, i)));
+}
+
+VECTORISED static void swiglu_forward_row(enum element_type type, int count, const void *gates,
+                                          void *y)
+{
+    BY_TYPE(swiglu_forward, type, count, gates, y);
+}
+
+void cpu_swiglu_forward(struct device *device, struct matrix gate_up, struct matrix y)
+{
+#pragma omp parallel for if (worth_threads(y))
+    for (int row = 0; row < y.rows; row++)
+        swiglu_forward_row(device->type, y.columns, row_at(device, gate_up, row),
+                           row_at(device, y, row));
+}
+
+ELEMENT void swiglu_backward_at(enum element_type type, int i, void *gates, void *ups, void *dy)
+{
+    struct swiglu_gradient slopes = swiglu_slopes(
+        element_get(gates, type, i), element_get(ups, type, i), element_get(dy, type, i));
+    element_set(gates, type, i, slopes.d_gate);
+    element_set(ups, type, i, slopes.d_up);
+    element_set(dy, type, i, slopes.value);
+}
+
+ELEMENT void swiglu_backward(enum element_type type, int count, void *gates, void *dy)
+{
+    char *ups = (char *)gates + count * element_bytes(type);
+#pragma omp simd
+    for (int i = 0; i < count; i++)
+        swiglu_backward_at(type, i, gates, ups, dy);
+}
+
+VECTORISED static void swiglu_backward_row(enum element_type type, int count, void *gates, void *dy)
+{
+    BY_TYPE(swiglu_backward, type, count, gates, dy);
+}
+
+void cpu_swiglu_backward(struct device *device, struct matrix gate_up, struct matrix dy)
+{
+#pragma omp parallel for if (worth_threads(dy))
+    for (int row = 0; row < dy.rows; row++)
+        swiglu_backward_row(device->type, dy.columns, row_at(device, gate_up, row),
+                            row_at(device, dy, row));
+}
+
+ELEMENT float cross_entropy(enum element_type type, int count, void *logits, int target,
+                            bool backward)
+{
+    float top = -INFINITY, sum = 0;
+#pragma omp simd reduction(max : top)
+    for (int i = 0; i < count; i++)
+        top = element_get(logits, type, i) > top ? element_get(logits, type, i) : top;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < count; i++)
+        sum += element_exp(element_get(logits, type, i) - top);
+    float log_sum = top + logf(sum), loss = log_sum - element_get(logits, type, target);
+    if (backward) {
+#pragma omp simd
+        for (int i = 0; i < count; i++)
+            element_set(logits, type, i, element_exp(element_get(logits, type, i) - log_sum));
+        element_set(logits, type, target, expm1f(-loss));
+    }
+    return loss;
+}
+
+VECTORISED static float cross_entropy_row(enum element_type type, int count, void *logits,
+                                          int target, bool backward)
+{
+    return BY_TYPE(cross_entropy, type, count, logits, target, backward);
+}
+
+void cpu_cross_entropy(struct device *device, struct matrix logits, const int32_t *targets,
+                       bool backward, double *loss)
+{
+    /* Summed in row order afterwards, so that the result does not depend on timing. */
+    float *losses = xcalloc(logits.rows, sizeof *losses);
+#pragma omp parallel for if (worth_threads(logits))
+    for (int row = 0; row < logits.rows; row++)
+        losses[row] = cross_entropy_row(device->type, logits.columns, row_at(device, logits, row),
+                                        targets[row], backward);
+    for (int row = 0; row < logits.rows; row++)
+        *loss += losses[row];
+    free(losses);
+}

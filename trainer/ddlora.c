@@ -1,0 +1,100 @@
+/* The public calls. */
+#include "trainer/ddlora.h"
+
+#include <stdlib.h>
+
+#include "trainer/check/bench.h"
+#include "trainer/check/selfcheck.h"
+#include "trainer/generate.h"
+#include "trainer/job.h"
+#include "trainer/run/train.h"
+
+const char *ddlora_version(void)
+{
+    return PACKAGE_VERSION;
+}
+
+const struct ddlora_option *ddlora_option(size_t index)
+{
+    return options_describe(index);
+}
+
+struct ddlora *ddlora_create(void)
+{
+    struct ddlora *job = xcalloc(1, sizeof *job);
+    options_start(&job->options);
+    return job;
+}
+
+void ddlora_destroy(struct ddlora *job)
+{
+    if (job)
+        options_free(&job->options);
+    free(job);
+}
+
+enum ddlora_status ddlora_set(struct ddlora *job, const char *name, const char *value)
+{
+    return options_set(&job->options, name, value, &job->error) < 0 ? DDLORA_USAGE : DDLORA_OK;
+}
+
+const char *ddlora_error(const struct ddlora *job)
+{
+    return job->error.text;
+}
+
+void ddlora_on_note(struct ddlora *job, ddlora_text_fn *on_note, void *context)
+{
+    job->on_note = on_note;
+    job->note_context = context;
+}
+
+static bool is_ready(struct ddlora *job, enum ddlora_command command)
+{
+    return options_check(&job->options, command, &job->error) == 0 &&
+           place_read(&job->place, &job->error) == 0;
+}
+
+static enum ddlora_status status_of(struct ddlora *job, int result)
+{
+    if (result == 0)
+        return DDLORA_OK;
+    if (!job->stop)
+        return DDLORA_FAILED;
+    error_write(&job->error, "stopped");
+    return DDLORA_STOPPED;
+}
+
+enum ddlora_status ddlora_train(struct ddlora *job, ddlora_step_fn *on_step, void *context)
+{
+    return is_ready(job, DDLORA_TRAIN) ? status_of(job, train(job, on_step, context))
+                                       : DDLORA_USAGE;
+}
+
+enum ddlora_status ddlora_generate(struct ddlora *job, ddlora_text_fn *on_piece, void *context)
+{
+    return is_ready(job, DDLORA_GENERATE) ? status_of(job, generate(job, on_piece, context))
+                                          : DDLORA_USAGE;
+}
+
+enum ddlora_status ddlora_selfcheck(struct ddlora *job)
+{
+    return is_ready(job, DDLORA_SELFCHECK) ? status_of(job, selfcheck(job)) : DDLORA_USAGE;
+}
+
+enum ddlora_status ddlora_bench(struct ddlora *job, ddlora_speed_fn *on_speed, void *context)
+{
+    return is_ready(job, DDLORA_BENCH) ? status_of(job, bench(job, on_speed, context))
+                                       : DDLORA_USAGE;
+}
+
+int ddlora_stop(struct ddlora *job)
+{
+    job->stop = 1;
+    return job->training;
+}
+
+void ddlora_save(struct ddlora *job)
+{
+    job->save = 1;
+}

@@ -1,0 +1,342 @@
+/* The forward and backward passes of a Llama. Only the results of products are kept between the
+ * two: each norm and SwiGLU makes its output again while it goes backward. */
+#include <stdlib.h>
+
+#include "trainer/models/llama.h"
+
+/* One micro-batch on its way through the network. */
+struct flow {
+    struct llama *llama;
+    struct device *device;
+    const struct backend *ops;
+    int rows;
+    int past; /* tokens in the cache */
+    struct segments queries, keys;
+    const uint64_t *row_keys;
+};
+
+static const struct matrix nothing;
+
+/* The part of a buffer that this micro-batch fills. */
+static struct matrix used(const struct flow *flow, struct matrix matrix)
+{
+    matrix.rows = flow->rows;
+    return matrix;
+}
+
+static void norm(const struct flow *flow, const struct llama_norm *which, struct matrix x,
+                 struct matrix branch, struct matrix sum)
+{
+    flow->ops->norm_forward(flow->device, used(flow, x), used(flow, branch), which->weight,
+                            flow->llama->config.epsilon, used(flow, sum),
+                            used(flow, flow->llama->normed));
+}
+
+static void norm_back(const struct flow *flow, const struct llama_norm *which, struct matrix sum)
+{
+    const struct llama *llama = flow->llama;
+    flow->ops->norm_backward(flow->device, used(flow, sum), which->weight, llama->config.epsilon,
+                             used(flow, llama->normed), used(flow, llama->d_sum));
+}
+
+static void project(const struct flow *flow, const struct llama_layer *layer, int linear,
+                    struct matrix x, struct matrix y)
+{
+    flow->ops->linear_forward(flow->device, layer->linears[linear]->loaded, used(flow, x),
+                              flow->row_keys, used(flow, layer->low[linear]), used(flow, y));
+}
+
+static void project_back(const struct flow *flow, const struct llama_layer *layer, int linear,
+                         struct matrix dy, struct matrix dx)
+{
+    if (dx.data || layer->low[linear].data)
+        flow->ops->linear_backward(flow->device, layer->linears[linear]->loaded, used(flow, dy),
+                                   flow->row_keys, used(flow, layer->low[linear]), used(flow, dx));
+}
+
+static void project_back_a(const struct flow *flow, const struct llama_layer *layer, int linear,
+                           struct matrix x)
+{
+    if (layer->low[linear].data)
+        flow->ops->linear_backward_a(flow->device, layer->linears[linear]->loaded, used(flow, x),
+                                     flow->row_keys, used(flow, layer->low[linear]));
+}
+
+struct qkv {
+    struct matrix q, k, v, qk, kv;
+};
+
+static struct qkv split(const struct flow *flow, struct matrix all)
+{
+    const struct llama_config *config = &flow->llama->config;
+    int q = config->heads * config->head_size, k = config->kv_heads * config->head_size;
+    all = used(flow, all);
+    return (struct qkv){.q = matrix_columns(flow->device, all, 0, q),
+                        .k = matrix_columns(flow->device, all, q, k),
+                        .v = matrix_columns(flow->device, all, q + k, k),
+                        .qk = matrix_columns(flow->device, all, 0, q + k),
+                        .kv = matrix_columns(flow->device, all, q, 2 * k)};
+}
+
+static void turn(const struct flow *flow, struct matrix qkv, bool inverse)
+{
+    const struct llama *llama = flow->llama;
+    flow->ops->rope(flow->device, split(flow, qkv).qk, llama->config.head_size,
+                    llama->inputs.positions, llama->rope_table, inverse);
+}
+
+static struct attention attention_of(const struct flow *flow, const struct llama_layer *layer)
+{
+    const struct llama_config *config = &flow->llama->config;
+    struct qkv parts = split(flow, layer->kept.qkv);
+    return (struct attention){.heads = config->heads,
+                              .kv_heads = config->kv_heads,
+                              .head_size = config->head_size,
+                              .causal = true,
+                              .queries = flow->queries,
+                              .keys = flow->keys,
+                              .q = parts.q,
+                              .k = parts.k,
+                              .v = parts.v,
+                              .out = used(flow, layer->kept.attended),
+                              .statistics = layer->kept.statistics};
+}
+
+static void attend(const struct flow *flow, const struct llama_layer *layer)
+{
+    struct device *device = flow->device;
+    struct attention attention = attention_of(flow, layer);
+    if (flow->llama->cache_positions) {
+        struct matrix cache = matrix_rows(device, layer->cache, 0, flow->past + flow->rows);
+        flow->ops->gather(device, split(flow, layer->kept.qkv).kv, NULL,
+                          matrix_rows(device, cache, flow->past, flow->rows));
+        attention.k = matrix_columns(device, cache, 0, cache.columns / 2);
+        attention.v = matrix_columns(device, cache, cache.columns / 2, cache.columns / 2);
+    }
+    flow->ops->attention_forward(device, &attention);
+}
+
+/* From the layer's normed input to all that it keeps. */
+static void fill_kept(const struct flow *flow, const struct llama_layer *layer)
+{
+    const struct llama *llama = flow->llama;
+    project(flow, layer, LLAMA_QKV, llama->normed, layer->kept.qkv);
+    turn(flow, layer->kept.qkv, false);
+    attend(flow, layer);
+    project(flow, layer, LLAMA_OUT, layer->kept.attended, llama->branch);
+    norm(flow, &layer->mlp_norm, layer->input, llama->branch, layer->kept.middle);
+    project(flow, layer, LLAMA_GATE_UP, llama->normed, layer->kept.gate_up);
+}
+
+/* Leaves the final norm's output in `normed`. */
+static int forward(const struct flow *flow, struct error *error)
+{
+    const struct llama *llama = flow->llama;
+    const struct llama_layer *layer = llama->layers, *end = layer + llama->config.layers;
+    flow->ops->embed(flow->device, llama->embedding->loaded, llama->inputs.tokens,
+                     used(flow, layer->input));
+    norm(flow, &layer->attention_norm, layer->input, nothing, nothing);
+    for (; layer < end; layer++) {
+        if (*llama->stop)
+            return error_set(error, "stopped");
+        fill_kept(flow, layer);
+        flow->ops->swiglu_forward(flow->device, used(flow, layer->kept.gate_up),
+                                  used(flow, llama->activated));
+        project(flow, layer, LLAMA_DOWN, llama->activated, llama->branch);
+        bool is_last = layer + 1 == end;
+        norm(flow, is_last ? &llama->final_norm : &layer[1].attention_norm, layer->kept.middle,
+             llama->branch, is_last ? llama->last : layer[1].input);
+    }
+    return 0;
+}
+
+static void mlp_backward(const struct flow *flow, const struct llama_layer *layer)
+{
+    const struct llama *llama = flow->llama;
+    project_back(flow, layer, LLAMA_DOWN, llama->d_sum, llama->activated);
+    flow->ops->swiglu_backward(flow->device, used(flow, layer->kept.gate_up),
+                               used(flow, llama->activated));
+    project_back_a(flow, layer, LLAMA_DOWN, llama->activated);
+    project_back(flow, layer, LLAMA_GATE_UP, layer->kept.gate_up, llama->normed);
+    norm_back(flow, &layer->mlp_norm, layer->kept.middle);
+    project_back_a(flow, layer, LLAMA_GATE_UP, llama->normed);
+}
+
+static void attention_backward(const struct flow *flow, const struct llama_layer *layer)
+{
+    const struct llama *llama = flow->llama;
+    project_back(flow, layer, LLAMA_OUT, llama->d_sum, llama->d_attended);
+    project_back_a(flow, layer, LLAMA_OUT, layer->kept.attended);
+    struct attention attention = attention_of(flow, layer);
+    struct qkv slopes = split(flow, llama->d_qkv);
+    flow->ops->attention_backward(flow->device, &attention, used(flow, llama->d_attended), slopes.q,
+                                  slopes.k, slopes.v);
+    turn(flow, llama->d_qkv, true);
+    if (layer == llama->layers) { /* nothing below it learns */
+        project_back(flow, layer, LLAMA_QKV, llama->d_qkv, nothing);
+        norm(flow, &layer->attention_norm, layer->input, nothing, nothing);
+    } else {
+        project_back(flow, layer, LLAMA_QKV, llama->d_qkv, llama->normed);
+        norm_back(flow, &layer->attention_norm, layer->input);
+    }
+    project_back_a(flow, layer, LLAMA_QKV, llama->normed);
+}
+
+/* Starts from the gradient of the labelled rows, in `branch`. */
+static int backward(const struct flow *flow, struct error *error)
+{
+    const struct llama *llama = flow->llama;
+    flow->ops->gather(flow->device, used(flow, llama->branch), llama->inputs.places,
+                      used(flow, llama->normed));
+    flow->ops->zero(flow->device, llama->d_sum.data,
+                    (size_t)flow->rows * llama->d_sum.stride * element_bytes(flow->device->type));
+    norm_back(flow, &llama->final_norm, llama->last);
+    for (int number = llama->config.layers - 1; number >= 0; number--) {
+        const struct llama_layer *layer = &llama->layers[number];
+        if (*llama->stop)
+            return error_set(error, "stopped");
+        if (number < llama->plan.recomputed) {
+            norm(flow, &layer->attention_norm, layer->input, nothing, nothing);
+            fill_kept(flow, layer);
+        }
+        mlp_backward(flow, layer);
+        attention_backward(flow, layer);
+    }
+    return 0;
+}
+
+/* Logits are made for labelled rows only, a chunk at a time. */
+static void score(const struct flow *flow, int labelled, bool with_gradient)
+{
+    const struct llama *llama = flow->llama;
+    struct device *device = flow->device;
+    flow->ops->gather(device, used(flow, llama->normed), llama->inputs.picks,
+                      matrix_rows(device, llama->branch, 0, labelled));
+    for (int first = 0; first < labelled; first += llama->logits.rows) {
+        int count = labelled - first < llama->logits.rows ? labelled - first : llama->logits.rows;
+        struct matrix hidden = matrix_rows(device, llama->branch, first, count);
+        struct matrix logits = matrix_rows(device, llama->logits, 0, count);
+        flow->ops->linear_forward(device, llama->head->loaded, hidden, NULL, nothing, logits);
+        flow->ops->cross_entropy(device, logits, llama->inputs.targets + first, with_gradient,
+                                 llama->loss);
+        if (with_gradient)
+            flow->ops->linear_backward(device, llama->head->loaded, logits, NULL, nothing, hidden);
+    }
+}
+
+static void send(const struct flow *flow, int32_t *to, const int32_t *host, int count)
+{
+    flow->ops->upload(flow->device, to, host, count * sizeof *host);
+}
+
+static struct segments send_segments(const struct flow *flow, int32_t *to, const int32_t *starts,
+                                     int count)
+{
+    struct segments segments = {.count = count, .starts = to, .host_starts = starts};
+    for (int i = 0; i < count; i++)
+        if (starts[i + 1] - starts[i] > segments.longest)
+            segments.longest = starts[i + 1] - starts[i];
+    send(flow, to, starts, count + 1);
+    return segments;
+}
+
+static struct flow start_flow(struct llama *llama, const struct micro_batch *batch)
+{
+    struct flow flow = {.llama = llama,
+                        .device = llama->device,
+                        .ops = llama->device->ops,
+                        .rows = batch->token_count};
+    send(&flow, llama->inputs.tokens, batch->tokens, flow.rows);
+    send(&flow, llama->inputs.positions, batch->positions, flow.rows);
+    flow.queries = send_segments(&flow, llama->inputs.starts, batch->offsets, batch->sample_count);
+    flow.keys = flow.queries;
+    return flow;
+}
+
+static void send_labels(const struct flow *flow, const struct micro_batch *batch)
+{
+    int32_t *places = xcalloc(3 * (size_t)flow->rows, sizeof *places);
+    int32_t *picks = places + flow->rows, *targets = picks + flow->rows, labelled = 0;
+    for (int row = 0; row < flow->rows; row++) {
+        places[row] = batch->targets[row] == NO_TARGET ? -1 : labelled;
+        if (places[row] >= 0) {
+            picks[labelled] = row;
+            targets[labelled++] = batch->targets[row];
+        }
+    }
+    send(flow, flow->llama->inputs.places, places, flow->rows);
+    send(flow, flow->llama->inputs.picks, picks, labelled);
+    send(flow, flow->llama->inputs.targets, targets, labelled);
+    free(places);
+}
+
+/* A token's dropout depends on its sample and position, not on where it was packed. */
+static void send_row_keys(struct flow *flow, const struct micro_batch *batch, uint64_t key)
+{
+    uint64_t *keys = xcalloc(flow->rows, sizeof *keys);
+    for (int i = 0; i < batch->sample_count; i++)
+        for (int row = batch->offsets[i]; row < batch->offsets[i + 1]; row++)
+            keys[row] = random_at(random_at(key, batch->samples[i]), batch->positions[row]);
+    flow->ops->upload(flow->device, flow->llama->inputs.row_keys, keys, flow->rows * sizeof *keys);
+    flow->row_keys = flow->llama->inputs.row_keys;
+    free(keys);
+}
+
+int llama_run(struct llama *llama, const struct micro_batch *batch, struct pass pass,
+              struct error *error)
+{
+    struct flow flow = start_flow(llama, batch);
+    send_labels(&flow, batch);
+    if (pass.backward && llama->adapter.lora.dropout > 0)
+        send_row_keys(&flow, batch, pass.key);
+    if (forward(&flow, error) < 0)
+        return -1;
+    score(&flow, batch->target_count, pass.backward);
+    return pass.backward ? backward(&flow, error) : 0;
+}
+
+int llama_collect_loss(struct llama *llama, double *loss, struct error *error)
+{
+    struct device *device = llama->device;
+    double sum;
+    if (device->ops->download(device, &sum, llama->loss, sizeof sum, error) < 0)
+        return -1;
+    device->ops->zero(device, llama->loss, sizeof sum);
+    *loss += sum;
+    return 0;
+}
+
+static int read_last_logits(const struct flow *flow, float *logits, struct error *error)
+{
+    const struct llama *llama = flow->llama;
+    struct device *device = flow->device;
+    struct matrix row = matrix_rows(device, llama->logits, 0, 1);
+    flow->ops->linear_forward(device, llama->head->loaded,
+                              matrix_rows(device, llama->normed, flow->rows - 1, 1), NULL, nothing,
+                              row);
+    if (flow->ops->download(device, logits, row.data, row.columns * element_bytes(device->type),
+                            error) < 0)
+        return -1;
+    for (int i = row.columns - 1; i >= 0; i--) /* widens in place */
+        logits[i] = element_get(logits, device->type, i);
+    return 0;
+}
+
+int llama_extend(struct llama *llama, const int32_t *tokens, int count, int past, float *logits,
+                 struct error *error)
+{
+    const int32_t starts[] = {0, count}, key_starts[] = {0, past + count};
+    int32_t *positions = xcalloc(count, sizeof *positions);
+    for (int i = 0; i < count; i++)
+        positions[i] = past + i;
+    struct micro_batch batch = {.token_count = count,
+                                .sample_count = 1,
+                                .tokens = tokens,
+                                .positions = positions,
+                                .offsets = starts};
+    struct flow flow = start_flow(llama, &batch);
+    free(positions);
+    flow.past = past;
+    flow.keys = send_segments(&flow, llama->inputs.key_starts, key_starts, 1);
+    return forward(&flow, error) < 0 ? -1 : read_last_logits(&flow, logits, error);
+}

@@ -1,0 +1,25 @@
+/* The memory plan: made before anything is loaded, so that a run that starts also finishes. */
+#pragma once
+
+#include "trainer/ops/backend.h"
+
+struct plan {
+    int longest, samples; /* the longest sample, and the most in one micro-batch */
+    int pack_rows;        /* samples are packed up to this many tokens; a longer one goes alone */
+    int rows;             /* room for either */
+    int logit_rows;
+    int recomputed; /* layers that keep only their input, and run again in the backward pass */
+    size_t bytes;
+};
+
+struct plan_request {
+    int longest, samples; /* the longest sample, and the most that a rank may get at once */
+    int layers;
+    size_t fixed_bytes; /* weights, adapter and optimizer */
+    size_t (*working_bytes)(const void *model, const struct plan *plan);
+    const void *model;
+};
+
+/* The fastest plan that fits the device, or an error with the numbers. */
+int plan_make(const struct device *device, const struct plan_request *request, struct plan *plan,
+              struct error *error);

@@ -1,0 +1,138 @@
+#include "trainer/run/history.h"
+
+#include <fcntl.h>
+#include <jansson.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "trainer/run/output.h"
+#include "trainer/run/tensorboard.h"
+
+#define EVENTS_PREFIX "events.out.tfevents."
+
+static double wall_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static void move_to(struct history *history, int64_t step)
+{
+    if (step >= history->capacity) {
+        history->capacity = 2 * step + 1;
+        history->records =
+            xreallocarray(history->records, history->capacity, sizeof *history->records);
+    }
+    history->step = step;
+}
+
+void history_start(struct history *history)
+{
+    *history = (struct history){.step = -1, .written = -1};
+    history_add(history, (struct record){.eval_loss = NAN});
+}
+
+void history_free(struct history *history)
+{
+    free(history->records);
+    free(history->events_path);
+}
+
+void history_add(struct history *history, struct record record)
+{
+    move_to(history, history->step + 1);
+    record.time = wall_seconds();
+    history->records[history->step] = record;
+}
+
+void history_restore(struct history *history, const void *records, int64_t step)
+{
+    move_to(history, step);
+    memcpy(history->records, records, (step + 1) * sizeof *history->records);
+    history->written = -1;
+}
+
+/* json_real gives NULL for NaN, which leaves that key out. */
+static void add_line(struct buffer *lines, const struct history *history, int64_t step)
+{
+    const struct record *record = &history->records[step];
+    json_t *line = json_pack(
+        "{sI so* so* so* sI so* so* so*}", "step", (json_int_t)step, "loss", json_real(record->loss),
+        "grad_norm", json_real(record->grad_norm), "lr", json_real(record->lr), "tokens",
+        (json_int_t)record->tokens, "seconds", json_real(record->seconds), "eval_loss",
+        json_real(record->eval_loss), "initial_eval_loss",
+        json_real(step == 1 ? history->records[0].eval_loss : NAN));
+    char *text = json_dumps(line, JSON_REAL_PRECISION(9));
+    buffer_printf(lines, "%s\n", text);
+    free(text);
+    json_decref(line);
+}
+
+static void add_event(struct buffer *events, const struct record *record, int64_t step)
+{
+    const struct scalar scalars[] = {
+        {"eval/loss", record->eval_loss},
+        {"train/loss", record->loss},
+        {"train/grad_norm", record->grad_norm},
+        {"train/learning_rate", record->lr},
+        {"train/tokens_per_second", step ? record->tokens / record->seconds : 0},
+    };
+    int first = isnan(record->eval_loss) ? 1 : 0, end = step ? COUNT_OF(scalars) : 1;
+    if (first < end)
+        tensorboard_add_scalars(events, record->time, step, scalars + first, end - first);
+}
+
+static int append(const char *path, const struct buffer *bytes, struct error *error)
+{
+    int fd = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+    int result = fd < 0 || file_write_all(fd, bytes->data, bytes->length) < 0
+                     ? error_errno(error, "cannot write %s", path)
+                     : 0;
+    file_close(&fd);
+    return result;
+}
+
+static int replace(const char *path, const struct buffer *bytes, struct error *error)
+{
+    return file_write_atomic(path, buffer_text(bytes), bytes->length, 0666, error);
+}
+
+/* A running TensorBoard reads on from where it was, so new contents need a new name. */
+static int rename_events(struct history *history, const char *out, struct error *error)
+{
+    char *folder = xasprintf("%s/tensorboard", out);
+    output_remove_matching(folder, EVENTS_PREFIX "*.ddtrain*");
+    free(history->events_path);
+    history->events_path = xasprintf("%s/" EVENTS_PREFIX "%lld.ddtrain.%d", folder,
+                                     (long long)wall_seconds(), (int)getpid());
+    int result = file_make_directories(folder, 0777, error);
+    free(folder);
+    return result;
+}
+
+int history_write(struct history *history, const char *out, struct error *error)
+{
+    bool anew = history->written < 0;
+    struct buffer lines = {0}, events = {0};
+    if (anew)
+        tensorboard_add_header(&events, history->records[0].time);
+    for (int64_t step = history->written + 1; step <= history->step; step++) {
+        if (step > 0)
+            add_line(&lines, history, step);
+        add_event(&events, &history->records[step], step);
+    }
+    char *path = xasprintf("%s/metrics.jsonl", out);
+    int (*put)(const char *, const struct buffer *, struct error *) = anew ? replace : append;
+    bool done = put(path, &lines, error) == 0 && (!anew || rename_events(history, out, error) == 0) &&
+                put(history->events_path, &events, error) == 0;
+    history->written = done ? history->step : -1;
+    free(path);
+    buffer_free(&lines);
+    buffer_free(&events);
+    return done ? 0 : -1;
+}

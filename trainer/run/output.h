@@ -1,0 +1,23 @@
+/* The --out folder. Of the ranks that see the same one, the lowest writes to it, and holds a lock
+ * that dies with the process. */
+#pragma once
+
+#include "trainer/group.h"
+
+struct output {
+    const char *folder;
+    char *checkpoints; /* the folder for them */
+    int lock;
+    bool is_writer;
+};
+
+/* All ranks call this together. It fails if another live run has the folder. */
+int output_claim(struct output *output, const char *folder, struct group *group,
+                 struct error *error);
+/* Becomes the writer if the writer has gone. */
+bool output_take_over(struct output *output);
+/* Accepts a zeroed output. */
+void output_close(struct output *output);
+
+/* Removes the files whose names match a shell pattern, as far as it can. */
+void output_remove_matching(const char *folder, const char *pattern);

@@ -1,0 +1,131 @@
+#include "trainer/run/resume.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "trainer/data/model_folder.h"
+
+#define MAX_CHECKPOINT_BYTES ((size_t)1 << 40)
+
+struct offer {
+    int64_t step, bytes;
+};
+
+static int check_same_run(const struct run *run, const struct checkpoint *checkpoint,
+                          struct error *error)
+{
+    const char *out = run->output.folder;
+    struct error change;
+    int result = identity_compare_saved(&run->identity,
+                                        json_object_get(checkpoint->header, "identity"), &change);
+    if (result == 0 && checkpoint->parameters != run->model->adapter->length)
+        result = error_set(&change, "the adapter had %zu parameters", checkpoint->parameters);
+    if (result == 0 && run->lr.steps < checkpoint->steps)
+        result = error_set(&change, "it had %lld steps, which may grow but not shrink to %lld",
+                           (long long)checkpoint->steps, (long long)run->lr.steps);
+    if (result == 0)
+        return 0;
+    return error_set(error,
+                     "%s holds another run: %s. To start a new run from its adapter, give "
+                     "--init-adapter %s and another --out",
+                     out, change.text, out);
+}
+
+/* Leaves the checkpoint empty if the file is damaged. */
+static int try_file(const struct run *run, int64_t step, struct checkpoint *checkpoint,
+                    struct error *error)
+{
+    char *path = checkpoint_path(run->output.checkpoints, step);
+    enum checkpoint_verdict verdict = CHECKPOINT_DAMAGED;
+    if (file_read(path, MAX_CHECKPOINT_BYTES, &checkpoint->file, error) == 0)
+        verdict = checkpoint_parse(checkpoint, error);
+    int result = 0;
+    if (verdict == CHECKPOINT_DAMAGED) {
+        job_note(run->job, "passing over the damaged checkpoint %s on %s: %s", path,
+                 run->job->place.host, error->text);
+        checkpoint_free(checkpoint);
+    } else if (verdict == CHECKPOINT_OTHER_VERSION) {
+        result = error_prefix(error, "cannot resume from %s", path);
+    } else {
+        result = check_same_run(run, checkpoint, error);
+    }
+    free(path);
+    return result;
+}
+
+static int read_own_newest(const struct run *run, struct checkpoint *checkpoint, struct error *error)
+{
+    int64_t step = INT64_MAX;
+    while (!checkpoint->header && (step = checkpoint_newest(run->output.checkpoints, step)) > 0)
+        if (try_file(run, step, checkpoint, error) < 0)
+            return -1;
+    return 0;
+}
+
+static int check_unused(const struct run *run, struct error *error)
+{
+    const char *out = run->output.folder;
+    if (model_folder_has(out, run->family->adapter_file))
+        return error_set(error,
+                         "%s holds an adapter but no sound checkpoint, and training would overwrite "
+                         "it. Give another --out, and --init-adapter %s to start from that adapter",
+                         out, out);
+    if (checkpoint_newest(run->output.checkpoints, INT64_MAX) > 0)
+        return error_set(error, "every checkpoint in %s is damaged: remove them to start again",
+                         run->output.checkpoints);
+    return 0;
+}
+
+static int receive(struct run *run, struct checkpoint *checkpoint, int root, size_t bytes,
+                   struct error *error)
+{
+    if (root == run->job->place.rank)
+        return group_broadcast(&run->group, checkpoint->file.data, bytes, root, error);
+    checkpoint_free(checkpoint);
+    char *room = buffer_reserve(&checkpoint->file, bytes);
+    if (group_broadcast(&run->group, room, bytes, root, error) < 0)
+        return -1;
+    buffer_grew(&checkpoint->file, bytes);
+    if (checkpoint_parse(checkpoint, error) != CHECKPOINT_SOUND)
+        return error_prefix(error, "the checkpoint from rank %d arrived damaged", root);
+    return 0;
+}
+
+static int share_newest(struct run *run, struct checkpoint *checkpoint, struct error *error)
+{
+    int ranks = run->job->place.ranks, root = 0;
+    struct offer mine = {checkpoint->step, (int64_t)checkpoint->file.length};
+    struct offer *offers = xcalloc(ranks, sizeof *offers);
+    int result = group_gather(&run->group, &mine, sizeof mine, offers, error);
+    for (int rank = 1; rank < ranks; rank++)
+        root = offers[rank].step > offers[root].step ? rank : root;
+    if (result == 0 && offers[root].step > 0)
+        result = receive(run, checkpoint, root, (size_t)offers[root].bytes, error);
+    free(offers);
+    return result;
+}
+
+int resume_find(struct run *run, struct checkpoint *checkpoint, struct error *error)
+{
+    bool is_writer = run->output.is_writer;
+    if ((is_writer && read_own_newest(run, checkpoint, error) < 0) ||
+        share_newest(run, checkpoint, error) < 0 ||
+        (is_writer && checkpoint->step == 0 && check_unused(run, error) < 0))
+        return -1;
+    /* No disk is written to until every writer has accepted its own. */
+    return group_barrier(&run->group, error);
+}
+
+void resume_restore(struct run *run, const struct checkpoint *checkpoint)
+{
+    if (checkpoint->step == 0)
+        return;
+    struct device *device = run->device;
+    size_t bytes = adapter_bytes(run->model->adapter);
+    adapter_upload(run->model->adapter, checkpoint->vectors[VECTOR_VALUES]);
+    device->ops->upload(device, run->optimizer.means, checkpoint->vectors[VECTOR_MEANS], bytes);
+    device->ops->upload(device, run->optimizer.squares, checkpoint->vectors[VECTOR_SQUARES], bytes);
+    history_restore(&run->history, checkpoint->records, checkpoint->step);
+    job_announce(run->job, "resuming after step %lld of %lld", (long long)checkpoint->step,
+                 (long long)run->lr.steps);
+}

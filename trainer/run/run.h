@@ -1,0 +1,39 @@
+/* One rank's training run: what train.c steps, saver.c saves and resume.c restores. */
+#pragma once
+
+#include "trainer/data/order.h"
+#include "trainer/job.h"
+#include "trainer/models/family.h"
+#include "trainer/optimizer.h"
+#include "trainer/run/history.h"
+#include "trainer/run/identity.h"
+#include "trainer/run/output.h"
+
+/* The random streams that come from --seed. */
+enum { STREAM_ADAPTER, STREAM_STEPS, STREAM_EVALUATION };
+
+struct run {
+    struct ddlora *job;
+    const struct options *options;
+    struct arena arena;
+    struct device *device;
+    const struct family *family;
+    struct model *model;
+    struct samples *data, *held_out; /* the second may be NULL */
+    struct order order;
+    struct lr_plan lr;
+    struct plan plan;
+    float *start; /* the first adapter, on the host, until it is loaded */
+    struct identity identity;
+    struct group group;
+    struct output output;
+    struct optimizer optimizer;
+    struct history history; /* its step is the last one completed */
+};
+
+/* Reads and checks everything, meets the other ranks and claims --out. Loads no weights. Close
+ * the run even after a failure. */
+int run_open(struct run *run, struct ddlora *job, struct error *error);
+/* Loads the model, with the adapter of step 0. */
+int run_load(struct run *run, struct error *error);
+void run_close(struct run *run);
