@@ -16,4 +16,5 @@ AS_IF([test -n "$dd_missing"], [
   enable_trainer=no
 ])
 AM_CONDITIONAL([TRAINER], [test "$enable_trainer" != no])
+AC_CONFIG_FILES([trainer/ddlora.pc])
 ])

@@ -3,3 +3,76 @@ trainer_ops_libops_la_SOURCES = \
 	trainer/ops/backend.h trainer/ops/comm.h trainer/ops/element.h \
 	trainer/ops/host_memory.c trainer/ops/host_memory.h \
 	trainer/ops/reference.c trainer/ops/reference.h
+
+# The library's insides, which the unit tests link too.
+noinst_LTLIBRARIES += trainer/libcore.la
+trainer_libcore_la_SOURCES = \
+	trainer/devices.c trainer/devices.h \
+	trainer/generate.c trainer/generate.h \
+	trainer/group.c trainer/group.h \
+	trainer/job.c trainer/job.h \
+	trainer/optimizer.c trainer/optimizer.h \
+	trainer/options.c trainer/options.h \
+	trainer/place.c trainer/place.h \
+	trainer/check/bench.c trainer/check/bench.h \
+	trainer/check/checks.h \
+	trainer/check/model_checks.c \
+	trainer/check/op_checks.c \
+	trainer/check/random_llama.c trainer/check/random_llama.h \
+	trainer/check/rig.c trainer/check/rig.h \
+	trainer/check/selfcheck.c trainer/check/selfcheck.h \
+	trainer/models/adapter.c trainer/models/adapter.h \
+	trainer/models/block.h \
+	trainer/models/family.c trainer/models/family.h \
+	trainer/models/llama.c trainer/models/llama.h \
+	trainer/models/llama_config.c trainer/models/llama_config.h \
+	trainer/models/llama_family.c trainer/models/llama_family.h \
+	trainer/models/llama_memory.c \
+	trainer/models/llama_pass.c \
+	trainer/models/peft.c trainer/models/peft.h \
+	trainer/models/plan.c trainer/models/plan.h \
+	trainer/models/weights.c trainer/models/weights.h \
+	trainer/run/checkpoint.c trainer/run/checkpoint.h \
+	trainer/run/history.c trainer/run/history.h \
+	trainer/run/identity.c trainer/run/identity.h \
+	trainer/run/output.c trainer/run/output.h \
+	trainer/run/resume.c trainer/run/resume.h \
+	trainer/run/run.c trainer/run/run.h \
+	trainer/run/saver.c trainer/run/saver.h \
+	trainer/run/shares.c trainer/run/shares.h \
+	trainer/run/tensorboard.c trainer/run/tensorboard.h \
+	trainer/run/train.c trainer/run/train.h
+trainer_libcore_la_LIBADD = trainer/ops/libops.la trainer/data/libdata.la \
+	rendezvous/libstoreclient.la base/libbase.la -ldl -lpthread
+
+lib_LTLIBRARIES += trainer/libddlora.la
+include_HEADERS += trainer/ddlora.h
+pkgconfig_DATA += trainer/ddlora.pc
+trainer_libddlora_la_SOURCES = trainer/ddlora.c
+trainer_libddlora_la_LIBADD = trainer/libcore.la
+trainer_libddlora_la_LDFLAGS = -version-info 0:0:0 -export-symbols-regex '^ddlora_'
+
+bin_PROGRAMS += ddtrain
+ddtrain_SOURCES = trainer/cli/ddtrain.c trainer/cli/progress.c trainer/cli/progress.h
+ddtrain_LDADD = trainer/libddlora.la $(JANSSON_LIBS) -lm
+ddtrain_LDFLAGS = -Wl,-rpath,'$$ORIGIN/../lib'
+
+# A version script, since libtool's own export list hides nothing in a module linked as C++.
+BACKEND_LDFLAGS = -module -avoid-version -shared \
+	-Wl,--version-script=$(srcdir)/trainer/ops/backend.map
+EXTRA_DIST += trainer/ops/backend.map
+
+pkglib_LTLIBRARIES += trainer/cpu/ddlora-cpu.la
+trainer_cpu_ddlora_cpu_la_SOURCES = \
+	trainer/cpu/attention.c trainer/cpu/attention.h \
+	trainer/cpu/backend.c \
+	trainer/cpu/cpu.h \
+	trainer/cpu/free_memory.c trainer/cpu/free_memory.h \
+	trainer/cpu/gloo_comm.cc trainer/cpu/gloo_comm.h \
+	trainer/cpu/linear.c trainer/cpu/linear.h \
+	trainer/cpu/product.c trainer/cpu/product.h \
+	trainer/cpu/rows.c trainer/cpu/rows.h
+# Without the last two flags, loops that compare floats or take roots are not vectorised.
+trainer_cpu_ddlora_cpu_la_CFLAGS = $(AM_CFLAGS) -fopenmp -fno-math-errno -fno-trapping-math
+trainer_cpu_ddlora_cpu_la_LIBADD = trainer/ops/libops.la base/libbase.la -ldnnl -lgloo -lpthread
+trainer_cpu_ddlora_cpu_la_LDFLAGS = $(BACKEND_LDFLAGS) -fopenmp

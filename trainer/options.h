@@ -10,7 +10,7 @@
 /* Choices are numbered in the order in which the table spells them. */
 enum schedule { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE };
 enum device_choice { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
-enum shares { SHARES_BY_SPEED, SHARES_EQUAL };
+enum share_rule { SHARES_BY_SPEED, SHARES_EQUAL };
 
 enum { UNSET = -1, MAX_RANK = 1024, MAX_STEPS = 100000000, MAX_SEQ_LEN = 1 << 20 };
 

@@ -53,7 +53,8 @@ static void check_training(struct rig *rig, const void *argument)
 {
     struct random_llama model;
     struct model_shape shape = *(const struct model_shape *)argument;
-    if (rig->ops == &reference_backend) /* the reference keeps everything, and so checks recomputation */
+    if (rig->ops ==
+        &reference_backend) /* the reference keeps everything, and so checks recomputation */
         shape.recomputed = 0;
     double loss;
     if (rig_ok(rig, load(&model, rig->device, &shape, &rig->error)) &&
@@ -77,8 +78,8 @@ static void check_generation(struct rig *rig, const void *argument)
     for (int past = 0, end = PROMPT; ready && end <= LONGEST; past = end++) {
         int first = rig->ops == &reference_backend ? 0 : past;
         float *logits = rig_keep(rig, "logits", tiny.vocabulary);
-        ready = rig_ok(rig, llama_extend(&model.llama, model.batch.tokens + first, end - first, first,
-                                         logits, &rig->error));
+        ready = rig_ok(rig, llama_extend(&model.llama, model.batch.tokens + first, end - first,
+                                         first, logits, &rig->error));
     }
     random_llama_close(&model);
 }
@@ -97,7 +98,8 @@ const struct check model_checks[] = {
 static const double nudge = 2e-3, gradient_tolerance = 5e-3;
 
 /* Moves a tensor of the reference device along a direction of random signs. */
-static void move(const struct adapter *adapter, const struct adapter_tensor *tensor, double distance)
+static void move(const struct adapter *adapter, const struct adapter_tensor *tensor,
+                 double distance)
 {
     for (size_t i = tensor->at; i < tensor->at + (size_t)tensor->rows * tensor->columns; i++)
         adapter->values[i] += (float)(random_at(0, i) & 1 ? distance : -distance);

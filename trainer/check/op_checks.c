@@ -70,7 +70,7 @@ static struct linear_spec spec_of(struct rig *rig, const struct linear_shape *sh
 static void keep_gradients(struct rig *rig, const struct linear_spec *spec)
 {
     for (int p = 0; p < spec->part_count; p++) {
-        struct linear_place at = linear_place(spec, p), next = linear_place(spec, p + 1);
+        struct part_place at = linear_place(spec, p), next = linear_place(spec, p + 1);
         if (spec->parts[p].adapted) {
             rig_keep_floats(rig, "A's gradient", spec->gradients + at.a, next.a - at.a);
             rig_keep_floats(rig, "B's gradient", spec->gradients + at.b, next.b - at.b);
@@ -162,7 +162,8 @@ static void check_norm(struct rig *rig, const void *argument)
 {
     const struct size *size = argument;
     enum { X, BRANCH, SUM, Y, PLAIN_Y, DY, D_SUM, MATRICES };
-    static const char *const names[MATRICES] = {"x", "branch", "sum", "y", "plain y", "dy", "d_sum"};
+    static const char *const names[MATRICES] = {"x",       "branch", "sum",  "y",
+                                                "plain y", "dy",     "d_sum"};
     struct matrix of[MATRICES];
     for (int i = 0; i < MATRICES; i++)
         of[i] = rig_matrix(rig, size->rows, size->columns, 8 * i, i == D_SUM ? 0.125f : 2);

@@ -20,7 +20,8 @@ static int fill_pool(struct random_llama *self, const struct llama_config *confi
     size_t heads = (size_t)2 * (config->heads + config->kv_heads) * config->head_size;
     size_t rows = config->layers * (heads + (size_t)3 * config->ffn) +
                   (size_t)(config->tied ? 1 : 2) * config->vocabulary;
-    size_t length = rows * config->hidden < MAX_POOL_LENGTH ? rows * config->hidden : MAX_POOL_LENGTH;
+    size_t length =
+        rows * config->hidden < MAX_POOL_LENGTH ? rows * config->hidden : MAX_POOL_LENGTH;
     if (!(self->pool = host_allocate(NULL, length * sizeof *self->pool, error)))
         return -1;
     self->pool_length = length;
@@ -66,7 +67,8 @@ int random_llama_load(struct random_llama *self, const struct plan *plan, struct
 {
     struct adapter *adapter = &self->llama.adapter;
     float *values;
-    if (llama_load(&self->llama, plan, error) < 0 || !(values = adapter_host_vector(adapter, error)))
+    if (llama_load(&self->llama, plan, error) < 0 ||
+        !(values = adapter_host_vector(adapter, error)))
         return -1;
     float bound = 1 / sqrtf((float)self->llama.config.hidden);
     for (size_t i = 0; i < adapter->length; i++)

@@ -62,7 +62,8 @@ static int check_precision(struct ddlora *job, enum precision precision)
     struct device *device = device_open(job, precision, &job->error);
     if (!device)
         return -1;
-    job_note(job, "%s, %s, relative errors:", device->name, device_precision_name(device, precision));
+    job_note(job, "%s, %s, relative errors:", device->name,
+             device_precision_name(device, precision));
     int failures = 0;
     for (size_t list = 0; list < COUNT_OF(check_lists); list++) {
         for (const struct check *check = check_lists[list]; check->name; check++) {
@@ -96,7 +97,8 @@ int selfcheck(struct ddlora *job)
         return -1;
     int failures = in_asked + in_f32 + check_reference(job);
     if (failures)
-        return error_set(&job->error, "%d of the checks failed: do not train on this device", failures);
+        return error_set(&job->error, "%d of the checks failed: do not train on this device",
+                         failures);
     job_note(job, "all checks passed");
     return 0;
 }

@@ -56,13 +56,13 @@ static void print_speed(void *context, const struct ddlora_speed *speed)
                speed->sum_seconds, speed->loss, speed->grad_norm, speed->planned_bytes >> 20);
         return;
     }
-    json_t *object = json_pack(
-        "{si si so? ss ss sI sf sf sf sf sf sf sI}", "rank", speed->rank, "ranks", speed->ranks,
-        "host", json_string(speed->host), "device", speed->device, "dtype", speed->dtype, "tokens",
-        (json_int_t)speed->tokens, "tokens_per_second", rate, "step_seconds", speed->step_seconds,
-        "compute_seconds", speed->compute_seconds, "sum_seconds", speed->sum_seconds, "loss",
-        speed->loss, "grad_norm", speed->grad_norm, "planned_bytes",
-        (json_int_t)speed->planned_bytes);
+    json_t *object =
+        json_pack("{si si so? ss ss sI sf sf sf sf sf sf sI}", "rank", speed->rank, "ranks",
+                  speed->ranks, "host", json_string(speed->host), "device", speed->device, "dtype",
+                  speed->dtype, "tokens", (json_int_t)speed->tokens, "tokens_per_second", rate,
+                  "step_seconds", speed->step_seconds, "compute_seconds", speed->compute_seconds,
+                  "sum_seconds", speed->sum_seconds, "loss", speed->loss, "grad_norm",
+                  speed->grad_norm, "planned_bytes", (json_int_t)speed->planned_bytes);
     json_dumpf(object, stdout, JSON_REAL_PRECISION(6));
     putchar('\n');
     json_decref(object);
@@ -117,7 +117,8 @@ static const struct command commands[] = {
      "       ddtrain generate|selfcheck|bench [--help]\n\n"
      "Fine-tunes a LoRA adapter. Running the same command again resumes.\n\n"
      "  ddtrain --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run1\n"
-     "  ddlaunch -H hosts ddtrain --model meta-llama/Meta-Llama-3-8B --data chats.jsonl --out run2\n"},
+     "  ddlaunch -H hosts ddtrain --model meta-llama/Meta-Llama-3-8B --data chats.jsonl --out "
+     "run2\n"},
     {"generate", DDLORA_GENERATE, run_generate,
      "Usage: ddtrain generate --model DIR|NAME [--adapter DIR] --prompt TEXT [OPTION...]\n\n"
      "Prints the model's answer, taking the likeliest token each time.\n"},
@@ -126,7 +127,8 @@ static const struct command commands[] = {
      "Compares this device's results with those of plain reference code.\n"},
     {"bench", DDLORA_BENCH, run_bench,
      "Usage: ddtrain bench [--json] [OPTION...]\n\n"
-     "Times training steps on random weights. Unless told otherwise it takes 5 steps of one sample\n"
+     "Times training steps on random weights. Unless told otherwise it takes 5 steps of one "
+     "sample\n"
      "for each rank: smollm2-135m and 512 tokens on a CPU, llama-3.2-1b and 4096 on a GPU.\n"},
 };
 
@@ -167,7 +169,8 @@ static int take_option(struct session *session, char ***next)
         for (size_t i = 2; i < length; i++)
             name[i - 2] = word[i] == '_' ? '-' : word[i];
     if (!takes(session->command, name))
-        return usage_error(session, *word == '-' ? "unknown option " : "unexpected argument ", word);
+        return usage_error(session, *word == '-' ? "unknown option " : "unexpected argument ",
+                           word);
     if (!word[length] && !**next)
         return usage_error(session, "a value must follow ", word);
     if (ddlora_set(session->job, name, word[length] ? word + length + 1 : *(*next)++) != DDLORA_OK)

@@ -57,7 +57,8 @@ struct family {
     /* Closed with the model. */
     struct samples *(*open_samples)(struct model *model, const char *path, struct error *error);
     /* A sample's work, from 1 to 2^31, in any unit. */
-    int64_t (*sample_cost)(const struct model *model, const struct samples *samples, int64_t sample);
+    int64_t (*sample_cost)(const struct model *model, const struct samples *samples,
+                           int64_t sample);
 
     /* For plan_request: all that `load` takes beyond adapter_load_bytes. */
     size_t (*working_bytes)(const void *model, const struct plan *plan);

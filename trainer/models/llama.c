@@ -72,7 +72,8 @@ static int find_norm(struct builder *builder, const char *prefix, const char *na
                 builder->llama->config.hidden, &norm->stored);
 }
 
-static struct adapter_linear *declare_linear(struct builder *builder, const char *prefix, int linear)
+static struct adapter_linear *declare_linear(struct builder *builder, const char *prefix,
+                                             int linear)
 {
     const struct llama_config *config = &builder->llama->config;
     int queries = config->heads * config->head_size, keys = config->kv_heads * config->head_size;

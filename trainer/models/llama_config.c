@@ -69,7 +69,8 @@ static int read_rope(const json_t *json, struct llama_config *config, struct err
     if (!*type || strcmp(type, "default") == 0)
         return 0;
     if (strcmp(type, "llama3") != 0)
-        return error_set(error, "rope_type '%s' is not supported, only 'default' and 'llama3'", type);
+        return error_set(error, "rope_type '%s' is not supported, only 'default' and 'llama3'",
+                         type);
     config->original_positions = (float)config->max_positions;
     if (read_positive(rope, "factor", &config->rope_factor, error) < 0 ||
         read_positive(rope, "low_freq_factor", &config->low_frequency, error) < 0 ||

@@ -129,7 +129,8 @@ static int64_t sample_cost(const struct model *model, const struct samples *samp
     const struct llama_config *config = &((const struct llama_model *)model)->llama.config;
     struct sample_size size =
         dataset_sample_size(((const struct llama_samples *)samples)->dataset, sample);
-    int64_t queries = config->heads * config->head_size, keys = config->kv_heads * config->head_size;
+    int64_t queries = config->heads * config->head_size,
+            keys = config->kv_heads * config->head_size;
     int64_t linears = config->hidden * (2 * queries + 2 * keys + 3 * config->ffn);
     int64_t attention = 16 * 2 * queries * size.tokens / linears;
     int64_t head = 16 * (int64_t)config->hidden * config->vocabulary / (linears * config->layers);

@@ -55,8 +55,8 @@ static void cut_layers(struct llama *llama, struct block *block, const struct pl
                 block_matrix(block, plan->rows, linear_low_columns(spec_of(llama, linear)), 0);
         bool shares = number > 0 && number <= sharing;
         layer->kept = shares ? llama->layers[0].kept : cut_kept(llama, block, plan->rows);
-        layer->cache =
-            block_matrix(block, llama->cache_positions, 2 * config->kv_heads * config->head_size, 0);
+        layer->cache = block_matrix(block, llama->cache_positions,
+                                    2 * config->kv_heads * config->head_size, 0);
     }
 }
 
@@ -87,8 +87,8 @@ static size_t cut_all(struct llama *llama, const struct plan *plan, void *memory
     llama->branch = block_matrix(&block, rows, config->hidden, spare);
     llama->activated = block_matrix(&block, rows, config->ffn, spare);
     llama->last = block_matrix(&block, rows, config->hidden, 0);
-    llama->logits =
-        block_matrix(&block, plan->logit_rows, config->vocabulary, llama->head->needs.spare_columns);
+    llama->logits = block_matrix(&block, plan->logit_rows, config->vocabulary,
+                                 llama->head->needs.spare_columns);
     llama->d_sum = block_matrix(&block, rows, config->hidden, spare);
     llama->d_attended = block_matrix(&block, rows, spec_of(llama, LLAMA_OUT)->inputs, 0);
     llama->d_qkv = block_matrix(&block, rows, linear_outputs(spec_of(llama, LLAMA_QKV)), spare);

@@ -140,13 +140,12 @@ static json_t *config_of(const struct adapter *adapter, const char *base_model)
     strv_free(&targets);
     double alpha = adapter->lora.alpha;
     /* A path that is not UTF-8 becomes null. */
-    return json_pack("{ss ss so? si so sf so ss sb sb sb sb}", "peft_type", "LORA", "task_type",
-                     "CAUSAL_LM", "base_model_name_or_path", json_string(base_model), "r",
-                     adapter->lora.rank, "lora_alpha",
-                     alpha == floor(alpha) ? json_integer((json_int_t)alpha) : json_real(alpha),
-                     "lora_dropout", adapter->lora.dropout, "target_modules", names, "bias", "none",
-                     "fan_in_fan_out", false, "use_rslora", false, "use_dora", false,
-                     "inference_mode", true);
+    return json_pack(
+        "{ss ss so? si so sf so ss sb sb sb sb}", "peft_type", "LORA", "task_type", "CAUSAL_LM",
+        "base_model_name_or_path", json_string(base_model), "r", adapter->lora.rank, "lora_alpha",
+        alpha == floor(alpha) ? json_integer((json_int_t)alpha) : json_real(alpha), "lora_dropout",
+        adapter->lora.dropout, "target_modules", names, "bias", "none", "fan_in_fan_out", false,
+        "use_rslora", false, "use_dora", false, "inference_mode", true);
 }
 
 static int write_config(const struct adapter *adapter, const char *base_model, const char *path,

@@ -17,6 +17,7 @@ void weights_close(struct weights *weights);
 /* A weight_source's `find`, over a struct weights. A vector has 0 rows. */
 int weights_take(void *context, const char *name, int rows, int columns, struct host_array *weight,
                  struct error *error);
-/* Fails on the first tensor left, but for those whose names end in `harmless`, which may be NULL. */
+/* Fails on the first tensor left, but for those whose names end in `harmless`, which may be NULL.
+ */
 int weights_check_all_taken(const struct weights *weights, const char *harmless,
                             struct error *error);

@@ -13,7 +13,8 @@
 #define NAME_PREFIX "step-"
 #define NAME_SUFFIX ".ckpt"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "arrays are stored as they lie in memory");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "arrays are stored as they lie in memory");
 
 enum { MAGIC_BYTES = 8, SUM_BYTES = sizeof(XXH128_canonical_t), MAX_HEADER_BYTES = 1 << 24 };
 static const json_int_t max_parameters = (json_int_t)1 << 40;

@@ -61,12 +61,12 @@ void history_restore(struct history *history, const void *records, int64_t step)
 static void add_line(struct buffer *lines, const struct history *history, int64_t step)
 {
     const struct record *record = &history->records[step];
-    json_t *line = json_pack(
-        "{sI so* so* so* sI so* so* so*}", "step", (json_int_t)step, "loss", json_real(record->loss),
-        "grad_norm", json_real(record->grad_norm), "lr", json_real(record->lr), "tokens",
-        (json_int_t)record->tokens, "seconds", json_real(record->seconds), "eval_loss",
-        json_real(record->eval_loss), "initial_eval_loss",
-        json_real(step == 1 ? history->records[0].eval_loss : NAN));
+    json_t *line =
+        json_pack("{sI so* so* so* sI so* so* so*}", "step", (json_int_t)step, "loss",
+                  json_real(record->loss), "grad_norm", json_real(record->grad_norm), "lr",
+                  json_real(record->lr), "tokens", (json_int_t)record->tokens, "seconds",
+                  json_real(record->seconds), "eval_loss", json_real(record->eval_loss),
+                  "initial_eval_loss", json_real(step == 1 ? history->records[0].eval_loss : NAN));
     char *text = json_dumps(line, JSON_REAL_PRECISION(9));
     buffer_printf(lines, "%s\n", text);
     free(text);
@@ -128,7 +128,8 @@ int history_write(struct history *history, const char *out, struct error *error)
     }
     char *path = xasprintf("%s/metrics.jsonl", out);
     int (*put)(const char *, const struct buffer *, struct error *) = anew ? replace : append;
-    bool done = put(path, &lines, error) == 0 && (!anew || rename_events(history, out, error) == 0) &&
+    bool done = put(path, &lines, error) == 0 &&
+                (!anew || rename_events(history, out, error) == 0) &&
                 put(history->events_path, &events, error) == 0;
     history->written = done ? history->step : -1;
     free(path);

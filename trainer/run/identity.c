@@ -60,11 +60,10 @@ static int find_odd_rank(const struct identity *identity, const struct card *car
         int usual = typical_rank(cards, ranks, field);
         for (int odd = 0; odd < ranks; odd++)
             if (!agree(&cards[odd], &cards[usual], field))
-                return error_set(error,
-                                 "%s (rank %d) differs in %s: it has %s, and %s (rank %d) has %s",
-                                 cards[odd].host, odd, identity->names[field],
-                                 cards[odd].values[field], cards[usual].host, usual,
-                                 cards[usual].values[field]);
+                return error_set(
+                    error, "%s (rank %d) differs in %s: it has %s, and %s (rank %d) has %s",
+                    cards[odd].host, odd, identity->names[field], cards[odd].values[field],
+                    cards[usual].host, usual, cards[usual].values[field]);
     }
     return 0;
 }

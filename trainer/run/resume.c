@@ -53,7 +53,8 @@ static int try_file(const struct run *run, int64_t step, struct checkpoint *chec
     return result;
 }
 
-static int read_own_newest(const struct run *run, struct checkpoint *checkpoint, struct error *error)
+static int read_own_newest(const struct run *run, struct checkpoint *checkpoint,
+                           struct error *error)
 {
     int64_t step = INT64_MAX;
     while (!checkpoint->header && (step = checkpoint_newest(run->output.checkpoints, step)) > 0)
@@ -66,10 +67,11 @@ static int check_unused(const struct run *run, struct error *error)
 {
     const char *out = run->output.folder;
     if (model_folder_has(out, run->family->adapter_file))
-        return error_set(error,
-                         "%s holds an adapter but no sound checkpoint, and training would overwrite "
-                         "it. Give another --out, and --init-adapter %s to start from that adapter",
-                         out, out);
+        return error_set(
+            error,
+            "%s holds an adapter but no sound checkpoint, and training would overwrite "
+            "it. Give another --out, and --init-adapter %s to start from that adapter",
+            out, out);
     if (checkpoint_newest(run->output.checkpoints, INT64_MAX) > 0)
         return error_set(error, "every checkpoint in %s is damaged: remove them to start again",
                          run->output.checkpoints);

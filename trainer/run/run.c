@@ -18,7 +18,8 @@ static int choose_lora(struct run *run, struct lora *lora, struct error *error)
             return -1;
         if ((options->rank != UNSET && options->rank != lora->rank) ||
             (options->alpha != UNSET && options->alpha != lora->alpha))
-            return error_set(error, "the adapter in %s has --rank %d and --alpha %g: leave those out",
+            return error_set(error,
+                             "the adapter in %s has --rank %d and --alpha %g: leave those out",
                              options->init_adapter, lora->rank, lora->alpha);
     }
     lora->rank = options->rank == UNSET ? lora->rank : (int)options->rank;
@@ -36,7 +37,8 @@ static int open_model(struct run *run, const char *folder, struct error *error)
         !(request.device = run->device = device_open(run->job, options->precision, error)))
         return -1;
     /* A bad card, driver or kernel must not spoil a run in silence. */
-    if (!device_is_cpu(run->device) && selfcheck_briefly(run->device, options->precision, error) < 0)
+    if (!device_is_cpu(run->device) &&
+        selfcheck_briefly(run->device, options->precision, error) < 0)
         return -1;
     if (!(run->model = run->family->open(&request, error)) ||
         !(run->start = adapter_host_vector(run->model->adapter, error)))
@@ -81,10 +83,11 @@ static int plan_steps(struct run *run, struct error *error)
     if (steps > MAX_STEPS)
         return error_set(error, "that makes %.0f steps, and the limit is %d", steps, MAX_STEPS);
     double warmup = fmin(ceil(steps * WARMUP_PERCENT / 100), LONGEST_DEFAULT_WARMUP);
-    run->lr = (struct lr_plan){.schedule = options->schedule,
-                               .peak = options->lr == UNSET ? run->family->lr : options->lr,
-                               .warmup = options->warmup == UNSET ? (int64_t)warmup : options->warmup,
-                               .steps = (int64_t)steps};
+    run->lr =
+        (struct lr_plan){.schedule = options->schedule,
+                         .peak = options->lr == UNSET ? run->family->lr : options->lr,
+                         .warmup = options->warmup == UNSET ? (int64_t)warmup : options->warmup,
+                         .steps = (int64_t)steps};
     return 0;
 }
 
@@ -141,7 +144,8 @@ static void identify_options(struct run *run)
     identity_add(identity, FOR_THE_RUN, "--weight-decay", "%.15g", options->weight_decay);
     identity_add(identity, FOR_THE_RUN, "--clip", "%.15g", options->clip);
     identity_add(identity, FOR_THE_RUN, "--seed", "%lld", (long long)options->seed);
-    identity_add(identity, FOR_THE_RUN, "--dtype", "%s", options_precision_name(options->precision));
+    identity_add(identity, FOR_THE_RUN, "--dtype", "%s",
+                 options_precision_name(options->precision));
     identity_add(identity, FOR_THIS_START, "--steps", "%lld", (long long)run->lr.steps);
     identity_add(identity, FOR_THIS_START, "--eval-every", "%lld", (long long)options->eval_every);
     identity_add(identity, FOR_THIS_START, "--shares", "%s",
@@ -185,10 +189,10 @@ int run_load(struct run *run, struct error *error)
     int ranks = run->job->place.ranks;
     job_announce(run->job, "training %zu parameters for %lld steps on %d rank%s", adapter->length,
                  (long long)run->lr.steps, ranks, ranks == 1 ? "" : "s");
-    job_announce(run->job, "%s, %s: %zu MiB planned, %d tokens at a time, %d of %d layers recomputed",
-                 run->device->name, device_precision_name(run->device, run->options->precision),
-                 run->plan.bytes >> 20, run->plan.pack_rows, run->plan.recomputed,
-                 run->model->layers);
+    job_announce(
+        run->job, "%s, %s: %zu MiB planned, %d tokens at a time, %d of %d layers recomputed",
+        run->device->name, device_precision_name(run->device, run->options->precision),
+        run->plan.bytes >> 20, run->plan.pack_rows, run->plan.recomputed, run->model->layers);
     if (run->family->load(run->model, &run->plan, error) < 0 ||
         optimizer_open(&run->optimizer, adapter, error) < 0)
         return -1;

@@ -61,7 +61,8 @@ static int write_files(struct saver *saver, struct error *error)
             return error_set(error, "the adapter is not finite; a lower --lr may help");
     checkpoint_seal(checkpoint);
     char *path = checkpoint_path(run->output.checkpoints, checkpoint->step);
-    int result = file_write_atomic(path, checkpoint->file.data, checkpoint->file.length, 0666, error);
+    int result =
+        file_write_atomic(path, checkpoint->file.data, checkpoint->file.length, 0666, error);
     free(path);
     if (result < 0)
         return -1;

@@ -36,7 +36,8 @@ static int run_share(struct loop *loop, struct samples *samples, int count, stru
     struct run *run = &loop->run;
     for (int i = 0; i < count; i++) {
         int64_t sample = loop->chosen[i];
-        loop->tasks[i] = (struct task){sample, run->family->sample_cost(run->model, samples, sample)};
+        loop->tasks[i] =
+            (struct task){sample, run->family->sample_cost(run->model, samples, sample)};
     }
     int mine = shares_take(&loop->shares, run->job->place.rank, loop->tasks, count);
     int64_t work = 0;
@@ -140,7 +141,8 @@ static void learn_speeds(struct loop *loop)
         fastest = shares->weights[rank] > shares->weights[fastest] ? rank : fastest;
     }
     job_announce(loop->run.job, "rank %d has %d%% of rank %d's speed: sharing batches out by speed",
-                 slowest, (int)(100 * shares->weights[slowest] / shares->weights[fastest]), fastest);
+                 slowest, (int)(100 * shares->weights[slowest] / shares->weights[fastest]),
+                 fastest);
     loop->told_of_shares = true;
 }
 
@@ -181,7 +183,8 @@ static int take_step(struct loop *loop, struct error *error)
         return -1;
     if (!isfinite(loss) || !isfinite(update.grad_norm))
         return diverge(loop, isfinite(loss) ? "gradient" : "loss", update.step, error);
-    /* A regular save waits until here, where the step before has been seen to give a finite loss. */
+    /* A regular save waits until here, where the step before has been seen to give a finite loss.
+     */
     if (report.save_due && run->history.step > 0)
         start_save(loop);
     optimizer_apply(&run->optimizer, &update);
