@@ -41,13 +41,18 @@ static void close_end(struct end *end)
     file_close(&end->theirs);
 }
 
+void piped_signal(const struct piped *piped, int number)
+{
+    if (piped->pid && kill(-piped->pid, number) < 0)
+        kill(piped->pid, number); /* it has not made its group yet */
+}
+
 void piped_destroy(struct piped *piped)
 {
     if (!piped)
         return;
     if (piped->pid) {
-        kill(piped->pid, SIGKILL); /* it may not have made its group yet */
-        kill(-piped->pid, SIGKILL);
+        piped_signal(piped, SIGKILL);
         children_forget(piped->children, piped->pid);
         piped->pid = 0;
     }

@@ -33,5 +33,7 @@ int piped_fork(struct piped *piped, int (*body)(void *context), void *context, s
 int piped_input(const struct piped *piped);
 /* Gives the caller the child's standard input and output, both non-blocking. */
 void piped_release(struct piped *piped, int *input, int *output);
+/* To its process group, if it still runs. */
+void piped_signal(const struct piped *piped, int number);
 /* Kills the child's process group if it still runs. Accepts NULL; a handler may call it. */
 void piped_destroy(struct piped *piped);
