@@ -8,6 +8,7 @@ rendezvous_libstoreserver_la_SOURCES = \
 	rendezvous/store_session.c rendezvous/store_session.h
 rendezvous_libstoreserver_la_LIBADD = $(EVENT_LIBS)
 
-noinst_PROGRAMS += tests/drivers/store_serve tests/drivers/store_ask
+noinst_PROGRAMS += tests/drivers/store_serve tests/drivers/store_ask tests/drivers/store_floor
 tests_drivers_store_serve_LDADD = rendezvous/libstoreserver.la launcher/os/libos.la base/libbase.la
 tests_drivers_store_ask_LDADD = rendezvous/libstoreclient.la base/libbase.la
+tests_drivers_store_floor_LDADD = base/libbase.la

@@ -1,5 +1,6 @@
 #include "rendezvous/store_keys.h"
 
+#include <assert.h>
 #include <utlist.h>
 
 enum { MALLOC_OVERHEAD_BYTES = 16 };
@@ -148,6 +149,8 @@ void store_keys_free(struct store_keys *keys)
         store_keys_unset(keys, entry);
         while (entry->queue)
             store_value_release(store_keys_pop(entry));
+        store_keys_refund(keys, entry_bytes(entry->hh.keylen));
         free(entry);
     }
+    assert(keys->used_bytes == 0 && keys->value_count == 0);
 }

@@ -1,8 +1,11 @@
 """Our store server beside PyTorch's: operations per server CPU-second, and large barriers.
 
+The floor is a server that only waits, receives and sends: no store can beat it on those loads.
+
 source scripts/env.sh; PYTHONPATH=tests python tests/bench/store.py
 """
 
+import os
 import resource
 import statistics
 import sys
@@ -12,7 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from store_wire import Server, Wire, request
+from store_wire import DRIVERS, Server, Wire, request
 
 PYTORCH_SERVER = """
 import socket, sys, torch.distributed as dist
@@ -30,6 +33,13 @@ def cpu_seconds(server):
     """User and system time of all its threads."""
     tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def open_wires(server, count):
+    wires = [Wire(server.port) for _ in range(count)]
+    for wire in wires:
+        wire.sync()
+    return wires
 
 
 def connect(server, count):
@@ -58,15 +68,6 @@ def one_client_sets_and_gets(server, prefix):
     yield 10000
 
 
-def one_client_sets(server, prefix):
-    (store,) = connect(server, 1)
-    yield
-    for number in range(20000):
-        store.set(f"{prefix}/{number}", bytes(128))
-    store.check([prefix])
-    yield 20000
-
-
 def ranks_gather(server, prefix):
     """Every rank publishes an address and reads everyone's."""
     stores = connect(server, RANKS)
@@ -81,17 +82,18 @@ def ranks_gather(server, prefix):
 
 
 def ranks_add_at_once(server, prefix, depth=1):
-    wires, adds = [Wire(server.port) for _ in range(RANKS)], request("add", prefix.encode(), 1)
+    wires, adds = open_wires(server, RANKS), request("add", prefix.encode(), 1)
     yield
-    for _ in range(200):
+    for _ in range(50):
         for wire in wires:
             wire.socket.sendall(adds * depth)
         for wire in wires:
             wire.read(8 * depth)
-    yield 200 * RANKS * depth
+    yield 50 * RANKS * depth
 
 
 def ranks_add_16_at_once(server, prefix):
+    """Pipelined, which PyTorch's client never does. It shows the cost above the kernel's."""
     return ranks_add_at_once(server, prefix, depth=16)
 
 
@@ -104,9 +106,7 @@ def rate(load, server, prefix):
 
 def barrier_seconds(server, count):
     """Median wall time and server CPU time from the first arrival to the last release."""
-    wires = [Wire(server.port) for _ in range(count)]
-    for wire in wires:
-        wire.sync()
+    wires = open_wires(server, count)
     walls, cpus = [], []
     for repeat in range(REPEATS):
         arrival = request("barrier", b"%d/%d" % (count, repeat), count)
@@ -119,16 +119,24 @@ def barrier_seconds(server, count):
     return statistics.median(walls), statistics.median(cpus)
 
 
-def compare_rates(ours, theirs):
-    print(f"{'operations per server CPU-second':34}{'ddlaunch':>12}{'PyTorch':>12}{'ratio':>8}")
-    loads = one_client_adds, one_client_sets_and_gets, one_client_sets
-    for load in *loads, ranks_gather, ranks_add_at_once, ranks_add_16_at_once:
+def compare_rates(ours, theirs, floor):
+    names = "ddlaunch", "PyTorch", "ratio", "floor"
+    print("operations per server CPU-second".ljust(34), *(f"{n:>12}" for n in names), sep="")
+    for load, servers in {
+        one_client_adds: (ours, theirs, floor),
+        ranks_add_at_once: (ours, theirs, floor),
+        one_client_sets_and_gets: (ours, theirs),
+        ranks_gather: (ours, theirs),
+        ranks_add_16_at_once: (ours, theirs),
+    }.items():
         runs = [
-            [rate(load, server, f"{load.__name__}{repeat}") for server in (ours, theirs)]
+            [rate(load, server, f"{load.__name__}{repeat}") for server in servers]
             for repeat in range(REPEATS)
         ]
-        our, their = (statistics.median(rates) for rates in zip(*runs, strict=True))
-        print(f"{load.__name__.replace('_', ' '):34}{our:12,.0f}{their:12,.0f}{our / their:8.1f}")
+        rates = [statistics.median(column) for column in zip(*runs, strict=True)]
+        cells = [f"{rate:12,.0f}" for rate in rates]
+        cells.insert(2, f"{rates[0] / rates[1]:12.2f}")
+        print(load.__name__.replace("_", " ").ljust(34), *cells, sep="")
 
 
 def compare_barriers(ours, theirs):
@@ -142,8 +150,15 @@ def compare_barriers(ours, theirs):
 def main():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with Server() as ours, Server("-c", PYTORCH_SERVER, program=sys.executable) as theirs:
-        compare_rates(ours, theirs)
+    # On one CPU, which the servers inherit. Waking an idle one costs a virtual machine more than
+    # a request does, and whether that happens changes from run to run.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    with (
+        Server() as ours,
+        Server("-c", PYTORCH_SERVER, program=sys.executable) as theirs,
+        Server(program=DRIVERS / "store_floor") as floor,
+    ):
+        compare_rates(ours, theirs, floor)
         compare_barriers(ours, theirs)
 
 

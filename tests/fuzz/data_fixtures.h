@@ -1,24 +1,11 @@
 /* For the targets of the trainer's data layer. */
 #pragma once
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "tests/fuzz/fuzz.h"
 #include "trainer/data/tokenizer.h"
-
-/* The path of a file in memory that holds these bytes until the next call. */
-static inline const char *fuzz_file(const void *data, size_t size)
-{
-    static int fd = -1;
-    static char path[32];
-    file_close(&fd);
-    fd = memfd_create("input", MFD_CLOEXEC);
-    REQUIRE(fd >= 0 && file_write_all(fd, data, size) == 0);
-    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    return path;
-}
 
 struct fuzz_model {
     char *folder;

@@ -5,8 +5,9 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
-#include "base/alloc.h"
+#include "base/file.h"
 
 /* Returns 0. A finding is a crash, a sanitizer's report or a failed REQUIRE. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
@@ -20,4 +21,16 @@ static inline char *fuzz_source_path(const char *name)
 {
     const char *top = getenv("srcdir");
     return xasprintf("%s/tests/fuzz/%s", top ? top : ".", name);
+}
+
+/* The path of a file in memory that holds these bytes until the next call. */
+static inline const char *fuzz_file(const void *data, size_t size)
+{
+    static int fd = -1;
+    static char path[32];
+    file_close(&fd);
+    fd = memfd_create("input", MFD_CLOEXEC);
+    REQUIRE(fd >= 0 && file_write_all(fd, data, size) == 0);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    return path;
 }

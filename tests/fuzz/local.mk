@@ -5,6 +5,14 @@ tests_fuzz_libseeded_la_SOURCES = tests/fuzz/seeded_main.c tests/fuzz/fuzz.h
 FUZZ_LIBS = tests/fuzz/libseeded.la base/libbase.la
 EXTRA_DIST += tests/fuzz/seeds tests/fuzz/model tests/fuzz/data_fixtures.h
 
+unit_tests += tests/fuzz/deepspeed_env tests/fuzz/host_file tests/fuzz/hostlist \
+	tests/fuzz/nvidia_smi tests/fuzz/store_protocol
+tests_fuzz_deepspeed_env_LDADD = hostfiles/libhostfiles.la $(FUZZ_LIBS)
+tests_fuzz_host_file_LDADD = hostfiles/libhostfiles.la $(FUZZ_LIBS)
+tests_fuzz_hostlist_LDADD = hostfiles/libhostfiles.la $(FUZZ_LIBS)
+tests_fuzz_nvidia_smi_LDADD = launcher/node/libnode.la launcher/os/libos.la $(FUZZ_LIBS)
+tests_fuzz_store_protocol_LDADD = rendezvous/libstoreserver.la $(FUZZ_LIBS)
+
 if TRAINER
 unit_tests += tests/fuzz/chat_template tests/fuzz/data_rows tests/fuzz/safetensors \
 	tests/fuzz/tokenizer
