@@ -1,0 +1,14 @@
+from pathlib import Path
+
+import pytest
+
+from numerics.kit import write_model, write_samples
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch):
+    """A working directory with a tiny model, 23 training samples and 7 held-out ones."""
+    monkeypatch.chdir(tmp_path)
+    write_model(Path("model"))
+    write_samples(Path("data.jsonl"), 23)
+    write_samples(Path("held.jsonl"), 7, seed=1)
