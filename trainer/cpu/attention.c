@@ -1,5 +1,7 @@
 /* Operands are copied into each thread's scratch and padded with zeros to whole units, so that
- * oneDNN sees few shapes. The statistics are each query's log-sum-exp, as [head, row]. */
+ * oneDNN sees few shapes. Scores lie as [key, query], so that the softmax's maximum and sum run
+ * down the lanes of a vector and never across them. The statistics are each query's log-sum-exp, as
+ * [head, row]. */
 #include "trainer/cpu/attention.h"
 
 #include <omp.h>
@@ -14,7 +16,7 @@ struct scratch {
     float *dk, *dv;              /* the same */
     char *q, *d_out;             /* [MAX_QUERIES, head_size] */
     float *total;                /* the same: the output, or dq */
-    float *scores, *slopes;      /* [MAX_QUERIES, MAX_KEYS] */
+    float *scores, *slopes;      /* [MAX_KEYS, MAX_QUERIES] */
     char *shares, *share_slopes; /* the same */
     size_t bytes;
 };
@@ -140,10 +142,12 @@ static int tile_width(const struct task *task, int first)
     return smaller(MAX_KEYS, round_up(keys_seen(task, task->rows - 1), UNIT) - first);
 }
 
-static int visible_in_tile(const struct task *task, int row, int first, int width)
+/* The first row of the block that sees a key. */
+static int first_viewer(const struct task *task, int key)
 {
-    int visible = row < task->rows ? keys_seen(task, row) - first : 0;
-    return visible < 0 ? 0 : smaller(visible, width);
+    if (task->attention->causal)
+        return key + 1 - keys_seen(task, 0);
+    return key < task->keys ? 0 : task->height;
 }
 
 static struct operand key_tile(const struct task *task, const void *all, enum element_type type,
@@ -164,7 +168,13 @@ static float *statistics_of(const struct task *task)
            task->first_query + task->block;
 }
 
-static void scale_total(struct task *task, int row, float factor)
+/* A mask of bits, where a condition would become a branch around the work that made the value. */
+ELEMENT float kept_if(bool condition, float value)
+{
+    return float_from_bits(float_to_bits(value) & -(uint32_t)condition);
+}
+
+ELEMENT void scale_total(struct task *task, int row, float factor)
 {
     float *total = task->scratch.total + row * task->size;
 #pragma omp simd
@@ -172,40 +182,48 @@ static void scale_total(struct task *task, int row, float factor)
         total[i] *= factor;
 }
 
-/* A step of the online softmax. Loops run over whole units, so they have no scalar tails. */
+ELEMENT void raise_tops(const struct task *task, int first, int width, float *top)
+{
+    int height = task->height;
+    for (int key = 0; key < width; key++) {
+        const float *scores = task->scratch.scores + key * height;
+        int viewer = first_viewer(task, first + key);
+#pragma omp simd
+        for (int row = 0; row < height; row++) {
+            float score = scores[row], best = top[row];
+            top[row] = (row >= viewer) & (score > best) ? score : best;
+        }
+    }
+}
+
+/* One step of the online softmax. */
 ELEMENT void soften(enum element_type type, struct task *task, int first, int width)
 {
-    float scale = task->scale;
-    for (int row = 0; row < task->height; row++) {
-        const float *scores = task->scratch.scores + row * width;
-        char *shares = task->scratch.shares + row * width * element_bytes(type);
-        int visible = visible_in_tile(task, row, first, width), end = round_up(visible, UNIT);
-        memset(shares + end * element_bytes(type), 0, (width - end) * element_bytes(type));
-        if (visible == 0)
-            continue;
-        float top = first ? task->top[row] : -INFINITY, sum = 0;
-#pragma omp simd reduction(max : top)
-        for (int i = 0; i < end; i++) {
-            float score = scores[i];
-            score = i < visible ? score : -INFINITY;
-            top = score > top ? score : top;
-        }
-#pragma omp simd reduction(+ : sum)
-        for (int i = 0; i < end; i++) {
-            float share = element_exp((scores[i] - top) * scale);
-            share = i < visible ? share : 0;
-            element_set(shares, type, i, share);
-            sum += share;
-        }
-        if (first) {
-            float fade = element_exp((task->top[row] - top) * scale);
-            sum += task->sum[row] * fade;
-            if (fade != 1)
-                scale_total(task, row, fade);
-        }
-        task->top[row] = top;
-        task->sum[row] = sum;
+    int height = task->height;
+    float scale = task->scale, top[MAX_QUERIES], sum[MAX_QUERIES];
+    for (int row = 0; row < height; row++)
+        top[row] = first ? task->top[row] : -INFINITY;
+    raise_tops(task, first, width, top);
+    for (int row = 0; row < height; row++) {
+        bool risen = first && top[row] != task->top[row];
+        float fade = risen ? element_exp((task->top[row] - top[row]) * scale) : 1;
+        if (risen)
+            scale_total(task, row, fade);
+        sum[row] = first ? task->sum[row] * fade : 0;
     }
+    for (int key = 0; key < width; key++) {
+        const float *scores = task->scratch.scores + key * height;
+        char *shares = task->scratch.shares + key * height * element_bytes(type);
+        int viewer = first_viewer(task, first + key);
+#pragma omp simd
+        for (int row = 0; row < height; row++) {
+            float share = kept_if(row >= viewer, element_exp((scores[row] - top[row]) * scale));
+            element_set(shares, type, row, share);
+            sum[row] += share;
+        }
+    }
+    memcpy(task->top, top, height * sizeof *top);
+    memcpy(task->sum, sum, height * sizeof *sum);
 }
 
 VECTORISED static void soften_tile(struct task *task, int first, int width)
@@ -213,17 +231,17 @@ VECTORISED static void soften_tile(struct task *task, int first, int width)
     BY_TYPE(soften, task->type, task, first, width);
 }
 
-static void forward_block(struct task *task)
+VECTORISED static void forward_block(struct task *task)
 {
     struct products *products = task->cpu->products;
     const struct scratch *own = &task->scratch;
     enum element_type type = task->type;
     for (int first = 0, width; (width = tile_width(task, first)) > 0; first += width) {
-        product(products, per_query(task, own->q, type),
-                transposed(key_tile(task, own->k, type, first, width)),
-                dense(own->scores, ELEMENT_F32, task->height, width), PRODUCT_SET);
+        product(products, key_tile(task, own->k, type, first, width),
+                transposed(per_query(task, own->q, type)),
+                dense(own->scores, ELEMENT_F32, width, task->height), PRODUCT_SET);
         soften_tile(task, first, width);
-        product(products, dense(own->shares, type, task->height, width),
+        product(products, transposed(dense(own->shares, type, width, task->height)),
                 key_tile(task, own->v, type, first, width),
                 per_query(task, own->total, ELEMENT_F32), first ? PRODUCT_ADD : PRODUCT_SET);
     }
@@ -249,9 +267,12 @@ void cpu_attention_forward(struct device *device, const struct attention *attent
     }
 }
 
-/* Leaves in `sum` each query's d_out . out, the mean slope of its shares. */
+/* Leaves each query's log-sum in `top`, and in `sum` its d_out . out: its shares' mean slope. */
 ELEMENT void mean_slopes(enum element_type type, struct task *task)
 {
+    memset(task->top, 0, sizeof task->top);
+    memset(task->sum, 0, sizeof task->sum);
+    memcpy(task->top, statistics_of(task), task->rows * sizeof(float));
     for (int row = 0; row < task->rows; row++) {
         const char *d_out = task->scratch.d_out + row * task->size * element_bytes(type);
         const void *out =
@@ -271,25 +292,20 @@ VECTORISED static void mean_slopes_block(struct task *task)
 
 ELEMENT void differentiate(enum element_type type, struct task *task, int first, int width)
 {
+    int height = task->height;
     float scale = task->scale;
-    size_t bytes = element_bytes(type);
-    for (int row = 0; row < task->height; row++) {
-        const float *scores = task->scratch.scores + row * width;
-        const float *slopes = task->scratch.slopes + row * width;
-        char *shares = task->scratch.shares + row * width * bytes;
-        char *share_slopes = task->scratch.share_slopes + row * width * bytes;
-        int visible = visible_in_tile(task, row, first, width), end = round_up(visible, UNIT);
-        memset(shares + end * bytes, 0, (width - end) * bytes);
-        memset(share_slopes + end * bytes, 0, (width - end) * bytes);
-        if (visible == 0)
-            continue;
-        float log_sum = statistics_of(task)[row], mean = task->sum[row];
+    const float *log_sums = task->top, *means = task->sum;
+    for (int key = 0; key < width; key++) {
+        const float *scores = task->scratch.scores + key * height;
+        const float *slopes = task->scratch.slopes + key * height;
+        char *shares = task->scratch.shares + key * height * element_bytes(type);
+        char *share_slopes = task->scratch.share_slopes + key * height * element_bytes(type);
+        int viewer = first_viewer(task, first + key);
 #pragma omp simd
-        for (int i = 0; i < end; i++) {
-            float share = element_exp(scores[i] * scale - log_sum);
-            share = i < visible ? share : 0;
-            element_set(shares, type, i, share);
-            element_set(share_slopes, type, i, share * (slopes[i] - mean) * scale);
+        for (int row = 0; row < height; row++) {
+            float share = kept_if(row >= viewer, element_exp(scores[row] * scale - log_sums[row]));
+            element_set(shares, type, row, share);
+            element_set(share_slopes, type, row, share * (slopes[row] - means[row]) * scale);
         }
     }
 }
@@ -309,17 +325,17 @@ static void backward_block(struct task *task, struct matrix d_out, struct matrix
     struct operand q = per_query(task, own->q, type), d_block = per_query(task, own->d_out, type);
     for (int first = 0, width; (width = tile_width(task, first)) > 0; first += width) {
         struct operand k = key_tile(task, own->k, type, first, width);
-        struct operand d_scores = dense(own->share_slopes, type, task->height, width);
-        product(products, q, transposed(k), dense(own->scores, ELEMENT_F32, task->height, width),
+        struct operand d_scores = dense(own->share_slopes, type, width, task->height);
+        product(products, k, transposed(q), dense(own->scores, ELEMENT_F32, width, task->height),
                 PRODUCT_SET);
-        product(products, d_block, transposed(key_tile(task, own->v, type, first, width)),
-                dense(own->slopes, ELEMENT_F32, task->height, width), PRODUCT_SET);
+        product(products, key_tile(task, own->v, type, first, width), transposed(d_block),
+                dense(own->slopes, ELEMENT_F32, width, task->height), PRODUCT_SET);
         differentiate_tile(task, first, width);
-        product(products, transposed(dense(own->shares, type, task->height, width)), d_block,
+        product(products, dense(own->shares, type, width, task->height), d_block,
                 key_tile(task, own->dv, ELEMENT_F32, first, width), PRODUCT_ADD);
-        product(products, transposed(d_scores), q,
-                key_tile(task, own->dk, ELEMENT_F32, first, width), PRODUCT_ADD);
-        product(products, d_scores, k, per_query(task, own->total, ELEMENT_F32),
+        product(products, d_scores, q, key_tile(task, own->dk, ELEMENT_F32, first, width),
+                PRODUCT_ADD);
+        product(products, transposed(d_scores), k, per_query(task, own->total, ELEMENT_F32),
                 first ? PRODUCT_ADD : PRODUCT_SET);
     }
     unpack(task, own->total, dq, task->first_query + task->block, task->rows);

@@ -61,12 +61,12 @@ static size_t own_workspace_bytes(const struct cpu *cpu, const struct workload *
 
 static size_t workspace_bytes(struct device *device, const struct workload *workload)
 {
-    /* oneDNN may sum a whole result in f32, and it keeps code and packed panels for each thread. */
-    size_t layer = (size_t)workload->rows * workload->widest;
-    size_t logits = (size_t)workload->logit_rows * workload->vocabulary;
-    size_t onednn =
-        (layer > logits ? layer : logits) * sizeof(float) + ((size_t)cpu_of(device)->threads << 23);
-    return own_workspace_bytes(cpu_of(device), workload) + onednn;
+    /* oneDNN may sum a panel in f32, and it keeps code and packed operands for each thread. */
+    const struct cpu *cpu = cpu_of(device);
+    int widest = workload->widest > workload->vocabulary ? workload->widest : workload->vocabulary;
+    size_t panel = (size_t)workload->rows * smaller(widest, products_panel(cpu->threads));
+    return own_workspace_bytes(cpu, workload) + panel * sizeof(float) +
+           ((size_t)cpu->threads << 23);
 }
 
 static int reserve(struct device *device, const struct workload *workload, struct error *error)

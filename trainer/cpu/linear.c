@@ -1,4 +1,6 @@
-/* Here `low` is scale * dropout(x) A^T, which keeps the scale out of the wide products. */
+/* Here `low` is scale * dropout(x) A^T, which keeps the scale out of the wide products. The frozen
+ * product comes last and adds to the adapter's: added to a result that has been rounded to bf16
+ * already, a young adapter's small part would be rounded away. */
 #include "trainer/cpu/linear.h"
 
 #include <stdlib.h>
@@ -31,8 +33,9 @@ static bool usable_in_place(const struct device *device, const struct linear_spe
 
 size_t cpu_linear_workspace(const struct cpu *cpu, const struct workload *workload)
 {
-    size_t dropped = workload->dropout ? (size_t)workload->rows * workload->widest : 0;
-    return dropped * element_bytes(cpu->device.type);
+    size_t dropped = workload->dropout ? workload->rows * element_bytes(cpu->device.type) : 0;
+    size_t gradient = workload->low_rank * sizeof(float);
+    return workload->widest * (dropped > gradient ? dropped : gradient);
 }
 
 struct linear_needs cpu_linear_needs(struct device *device, const struct linear_spec *spec)
@@ -223,30 +226,43 @@ void cpu_linear_forward(struct device *device, struct linear *linear, struct mat
         struct matrix out = matrix_columns(device, y, at.output, part->outputs);
         for (int row = 0; part->bias.data && row < y.rows; row++)
             cpu_convert(row_at(device, out, row), device->type, part->bias, part->outputs);
-        product(products, whole(device, x), transposed(weight_of(linear, p)), whole(device, out),
-                part->bias.data ? PRODUCT_ADD : PRODUCT_SET);
         if (part->adapted)
             product(products, columns(device, low, at.low, spec->rank),
                     transposed(adapter_at(device, linear, at.b, part->outputs, spec->rank)),
-                    whole(device, out), PRODUCT_ADD);
+                    whole(device, out), part->bias.data ? PRODUCT_ADD : PRODUCT_SET);
+        product(products, whole(device, x), transposed(weight_of(linear, p)), whole(device, out),
+                part->adapted || part->bias.data ? PRODUCT_ADD : PRODUCT_SET);
     }
 }
 
-static void add_adapter_slopes(struct device *device, struct linear *linear,
-                               const uint64_t *row_keys, struct matrix d_low, struct matrix dx)
+/* Made transposed, which spares oneDNN from transposing the wide operand. */
+static void add_b_gradient(struct cpu *cpu, struct operand low, struct operand d_out,
+                           float *gradient)
+{
+    int rank = low.columns, outputs = d_out.columns;
+    const float *sums = (const float *)cpu->workspace;
+    product(cpu->products, transposed(low), d_out, dense(sums, ELEMENT_F32, rank, outputs),
+            PRODUCT_SET);
+#pragma omp parallel for if (outputs * rank >= 1 << 15)
+    for (int output = 0; output < outputs; output++)
+        for (int r = 0; r < rank; r++)
+            gradient[(size_t)output * rank + r] += sums[(size_t)r * outputs + output];
+}
+
+/* Writes the adapters' part of dx. */
+static void adapter_slopes(struct device *device, struct linear *linear, const uint64_t *row_keys,
+                           struct matrix d_low, struct matrix dx)
 {
     struct products *products = cpu_of(device)->products;
     struct band bands[LINEAR_MAX_PARTS];
     int band_count = find_bands(&linear->spec, row_keys, bands);
     for (struct band *band = bands; band < bands + band_count; band++) {
-        struct operand slopes = columns(device, d_low, band->low, band->rank);
-        struct operand a = adapter_at(device, linear, band->a, band->rank, dx.columns);
-        if (band->mask.row_keys) {
-            product(products, slopes, a, whole(device, scratch_like(device, dx)), PRODUCT_SET);
-            drop_matrix(device, band->mask, scratch_like(device, dx), dx, PRODUCT_ADD);
-        } else {
-            product(products, slopes, a, whole(device, dx), PRODUCT_ADD);
-        }
+        struct matrix slopes = band->mask.row_keys ? scratch_like(device, dx) : dx;
+        product(products, columns(device, d_low, band->low, band->rank),
+                adapter_at(device, linear, band->a, band->rank, dx.columns), whole(device, slopes),
+                PRODUCT_SET);
+        if (band->mask.row_keys)
+            drop_matrix(device, band->mask, slopes, dx, band == bands ? PRODUCT_SET : PRODUCT_ADD);
     }
 }
 
@@ -256,24 +272,24 @@ void cpu_linear_backward(struct device *device, struct linear *linear, struct ma
     struct products *products = cpu_of(device)->products;
     const struct linear_spec *spec = &linear->spec;
     for (int p = 0; p < spec->part_count; p++) {
+        if (!spec->parts[p].adapted)
+            continue;
         int outputs = spec->parts[p].outputs;
         struct part_place at = linear_place(spec, p);
         struct operand d_out = columns(device, dy, at.output, outputs);
-        if (dx.data)
-            product(products, d_out, weight_of(linear, p), whole(device, dx),
-                    p ? PRODUCT_ADD : PRODUCT_SET);
-        if (!spec->parts[p].adapted)
-            continue;
         struct operand mine = columns(device, low, at.low, spec->rank);
-        product(products, transposed(d_out), mine,
-                dense(spec->gradients + at.b, ELEMENT_F32, outputs, spec->rank), PRODUCT_ADD);
+        add_b_gradient(cpu_of(device), mine, d_out, spec->gradients + at.b);
         product(products, d_out, adapter_at(device, linear, at.b, outputs, spec->rank), mine,
                 PRODUCT_SET);
     }
     if (low.data)
         scale_matrix(device, low, spec->scale);
-    if (dx.data)
-        add_adapter_slopes(device, linear, row_keys, low, dx);
+    if (!dx.data)
+        return;
+    adapter_slopes(device, linear, row_keys, low, dx);
+    for (int p = 0; p < spec->part_count; p++)
+        product(products, columns(device, dy, linear_place(spec, p).output, spec->parts[p].outputs),
+                weight_of(linear, p), whole(device, dx), p || low.data ? PRODUCT_ADD : PRODUCT_SET);
 }
 
 void cpu_linear_backward_a(struct device *device, struct linear *linear, struct matrix x,

@@ -8,6 +8,8 @@
 
 /* Row counts vary without end, so each thread keeps the most recently used shapes only. */
 enum { CACHE_SETS = 64, CACHE_WAYS = 8 };
+/* Adapters and attention heads are narrow. */
+enum { MAX_NARROW = 128, PANEL_COLUMNS = 2048 };
 
 struct shape {
     struct layout {
@@ -41,6 +43,11 @@ struct products {
     struct worker *workers;
 };
 
+static bool has_instructions(unsigned wanted)
+{
+    return (dnnl_get_effective_cpu_isa() & wanted) == wanted;
+}
+
 /* oneDNN 3 made memory descriptors opaque, and dropped operation descriptors. */
 #if DNNL_VERSION_MAJOR >= 3
 static dnnl_status_t describe_matmul(dnnl_primitive_desc_t *out, dnnl_engine_t engine,
@@ -55,13 +62,39 @@ static dnnl_status_t describe_matmul(dnnl_primitive_desc_t *out, dnnl_engine_t e
 #define describe_layout dnnl_memory_desc_create_with_strides
 #define append_sum(ops) dnnl_post_ops_append_sum(ops, 1, 0, dnnl_data_type_undef)
 #else
+/* On large weights, version 2's first choice loses up to a third for some row counts, and compiles
+ * code for each. Its "gemm" is steady. With AMX the first choice is much the faster. */
+static bool prefers_gemm(const dnnl_memory_desc_t layouts[3])
+{
+    return layouts[0].dims[0] > 1 && layouts[1].dims[0] > MAX_NARROW &&
+           layouts[1].dims[1] > MAX_NARROW && !has_instructions(dnnl_cpu_isa_avx512_core_amx);
+}
+
+static bool is_gemm(const_dnnl_primitive_desc_t description)
+{
+    const char *name = "";
+    dnnl_primitive_desc_query(description, dnnl_query_impl_info_str, 0, &name);
+    return strstr(name, "gemm:") == name;
+}
+
 static dnnl_status_t describe_matmul(dnnl_primitive_desc_t *out, dnnl_engine_t engine,
                                      dnnl_memory_desc_t layouts[3], dnnl_primitive_attr_t attr)
 {
     dnnl_matmul_desc_t matmul;
+    dnnl_primitive_desc_iterator_t choices = NULL;
     dnnl_status_t status =
         dnnl_matmul_desc_init(&matmul, &layouts[0], &layouts[1], NULL, &layouts[2]);
-    return status ? status : dnnl_primitive_desc_create(out, &matmul, attr, engine, NULL);
+    if (!status && prefers_gemm(layouts))
+        status = dnnl_primitive_desc_iterator_create(&choices, &matmul, attr, engine, NULL);
+    for (bool more = choices; more; more = !dnnl_primitive_desc_iterator_next(choices)) {
+        *out = dnnl_primitive_desc_iterator_fetch(choices);
+        if (is_gemm(*out))
+            break;
+        dnnl_primitive_desc_destroy(*out);
+        *out = NULL;
+    }
+    dnnl_primitive_desc_iterator_destroy(choices);
+    return status || *out ? status : dnnl_primitive_desc_create(out, &matmul, attr, engine, NULL);
 }
 #define describe_layout dnnl_memory_desc_init_by_strides
 #define append_sum(ops) dnnl_post_ops_append_sum(ops, 1)
@@ -181,8 +214,8 @@ static dnnl_status_t run(struct products *products, const struct shape *shape,
     return status ? status : dnnl_stream_wait(worker->stream);
 }
 
-void product(struct products *products, struct operand a, struct operand b, struct operand c,
-             enum product_mode mode)
+static void multiply(struct products *products, struct operand a, struct operand b,
+                     struct operand c, enum product_mode mode)
 {
     if (products->failure)
         return;
@@ -198,6 +231,29 @@ void product(struct products *products, struct operand a, struct operand b, stru
         products->failure = status;
 }
 
+static struct operand panel_of(struct operand whole, int first, int count)
+{
+    whole.data =
+        (const char *)whole.data + (size_t)first * whole.column_step * element_bytes(whole.type);
+    whole.columns = count;
+    return whole;
+}
+
+int products_panel(int threads)
+{
+    return PANEL_COLUMNS * threads;
+}
+
+void product(struct products *products, struct operand a, struct operand b, struct operand c,
+             enum product_mode mode)
+{
+    int panel = a.rows > 1 ? products_panel(omp_get_max_threads()) : c.columns;
+    for (int first = 0; first < c.columns; first += panel) {
+        int count = c.columns - first < panel ? c.columns - first : panel;
+        multiply(products, a, panel_of(b, first, count), panel_of(c, first, count), mode);
+    }
+}
+
 int products_check(const struct products *products, struct error *error)
 {
     dnnl_status_t failure = products->failure;
@@ -206,8 +262,7 @@ int products_check(const struct products *products, struct error *error)
 
 bool products_have_bf16(void)
 {
-    unsigned wanted = dnnl_cpu_isa_avx512_core_bf16;
-    return (dnnl_get_effective_cpu_isa() & wanted) == wanted;
+    return has_instructions(dnnl_cpu_isa_avx512_core_bf16);
 }
 
 struct products *products_create(int threads, struct error *error)

@@ -24,6 +24,8 @@ void products_destroy(struct products *products);
 /* c = a b, or c += a b. The first failure sticks, for products_check. */
 void product(struct products *products, struct operand a, struct operand b, struct operand c,
              enum product_mode mode);
+/* A wide result is made this many columns at a time, since oneDNN may hold them all in f32. */
+int products_panel(int threads);
 int products_check(const struct products *products, struct error *error);
 
 static inline struct operand dense(const void *data, enum element_type type, int rows, int columns)

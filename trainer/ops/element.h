@@ -57,21 +57,23 @@ ELEMENT float f16_to_float(uint16_t value)
     return float_from_bits(sign | float_to_bits(float_from_bits(rest) * 0x1p112f));
 }
 
-/* e^x to about one part in 10^7, saturating outside [-87, 88]. On the host it is a polynomial,
- * because a loop that calls libm is not vectorised. */
+/* e^x to about one part in 10^7, for finite x. On the host it is a polynomial, because a loop that
+ * calls libm is not vectorised, and it saturates at e^-64 and e^64, well clear of slow subnormals. */
 ELEMENT float element_exp(float x)
 {
 #ifdef __CUDA_ARCH__
     return __expf(x);
 #else
-    x = x < -87.0f ? -87.0f : x;
-    x = x > 88.0f ? 88.0f : x;
+    /* Clamped as an integer, or GCC makes branches of it. `lost` keeps a NaN from vanishing. */
+    uint32_t size = float_to_bits(x) & 0x7fffffff, limit = float_to_bits(64);
+    float lost = 0 * x;
+    x = float_from_bits((float_to_bits(x) & 0x80000000) | (size < limit ? size : limit));
     float shifted = x * 1.44269504f + 0x1.8p23f; /* the low bits now hold round(x / ln 2) */
     float n = shifted - 0x1.8p23f;
     float r = x - n * 0.693359375f + n * 2.12194440e-4f;
     float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720));
     float series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * tail)));
-    return series * float_from_bits((float_to_bits(shifted) + 127) << 23);
+    return series * float_from_bits((float_to_bits(shifted) + 127) << 23) + lost;
 #endif
 }
 
