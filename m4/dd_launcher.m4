@@ -1,7 +1,7 @@
 # The launcher's libraries, and whether the agent can be one static file.
 AC_DEFUN([DD_LAUNCHER], [
 PKG_CHECK_MODULES([EVENT], [libevent_core >= 2.1])
-PKG_CHECK_MODULES([SSH], [libssh >= 0.9])
+PKG_CHECK_MODULES([SSH], [libssh >= 0.9 libcrypto])
 SSH_CFLAGS="$SSH_CFLAGS -DLIBSSH_LEGACY_0_4" # leaves out old names, one of which is ours
 PKG_CHECK_MODULES([HWLOC], [hwloc >= 2.0])
 AC_CHECK_HEADER([uthash.h], [], [AC_MSG_ERROR([uthash.h is missing (Debian: uthash-dev)])])

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import Cluster
+from ssh_lab import Lab
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +24,16 @@ def own_cluster():
     """The same, for a test that changes the hosts."""
     with Cluster(3) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def lab_cluster():
+    with Cluster(3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def lab(lab_cluster):
+    """Hosts whose ssh set-up a test may change through the Lab, which undoes it."""
+    with Lab(lab_cluster) as lab:
+        yield lab

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
+#include <openssl/evp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,9 +17,6 @@
 #include "launcher/spawn/relay.h"
 
 enum { REPORT_FD = 3, SSH_FAILED = 255 };
-
-/* The parent keeps the deadlines, and stops them while somebody is at a prompt. */
-static const long no_timeout_seconds = 20L * 24 * 3600;
 
 struct identities {
     ssh_key *keys;
@@ -121,15 +119,20 @@ static ssh_session shake_hands(int fd, const struct plan *plan, const struct kno
     if (!session || ssh_options_set(session, SSH_OPTIONS_PROCESS_CONFIG, &(bool){false}) < 0 ||
         ssh_options_set(session, SSH_OPTIONS_FD, &fd) < 0 ||
         ssh_options_set(session, SSH_OPTIONS_HOST, "host") < 0 || /* it refuses many real names */
+        ssh_options_set(session, SSH_OPTIONS_KNOWNHOSTS, "/dev/null") < 0 ||
+        ssh_options_set(session, SSH_OPTIONS_GLOBAL_KNOWNHOSTS, "/dev/null") < 0 ||
         ssh_options_set(session, SSH_OPTIONS_USER, plan->user) < 0 ||
-        ssh_options_set(session, SSH_OPTIONS_TIMEOUT, &no_timeout_seconds) < 0 ||
         ssh_options_set(session, SSH_OPTIONS_KEY_EXCHANGE, plan->key_exchanges) < 0 ||
         ssh_options_set(session, SSH_OPTIONS_CIPHERS_C_S, plan->ciphers) < 0 ||
         ssh_options_set(session, SSH_OPTIONS_CIPHERS_S_C, plan->ciphers) < 0 ||
         ssh_options_set(session, SSH_OPTIONS_HOSTKEYS, algorithms) < 0)
         give_up(DIRECT_HAND_OVER, "an option that libssh lacks");
     free(algorithms);
-    if (ssh_connect(session) != SSH_OK) {
+    ssh_set_blocking(session, 0);
+    int status;
+    while ((status = ssh_connect(session)) == SSH_AGAIN && relay_wait(session))
+        continue;
+    if (status != SSH_OK) {
         if (!ssh_get_serverbanner(session))
             give_up(DIRECT_DROPPED, "%s port %d hung up before the login (sshd's MaxStartups?)",
                     plan->host_name, plan->port);
@@ -142,16 +145,27 @@ static ssh_session shake_hands(int fd, const struct plan *plan, const struct kno
     return session;
 }
 
+/* With no key, those of the agent. */
+static int offer(ssh_session session, ssh_key key)
+{
+    int result;
+    do
+        result =
+            key ? ssh_userauth_publickey(session, NULL, key) : ssh_userauth_agent(session, NULL);
+    while (result == SSH_AUTH_AGAIN && relay_wait(session));
+    return result;
+}
+
 static void authenticate(ssh_session session, const struct plan *plan,
                          const struct identities *identities)
 {
     int result = SSH_AUTH_DENIED;
     if (identities->agent && !plan->named_identities)
-        result = ssh_userauth_agent(session, NULL);
+        result = offer(session, NULL);
     for (size_t i = 0; i < identities->count && result == SSH_AUTH_DENIED; i++)
-        result = ssh_userauth_publickey(session, NULL, identities->keys[i]);
+        result = offer(session, identities->keys[i]);
     if (identities->agent && plan->named_identities && result == SSH_AUTH_DENIED)
-        result = ssh_userauth_agent(session, NULL);
+        result = offer(session, NULL);
     if (result != SSH_AUTH_SUCCESS)
         give_up(DIRECT_HAND_OVER, "a login that the keys at hand do not complete");
 }
@@ -163,7 +177,9 @@ static void send_environment(ssh_channel channel, const struct strv *patterns)
         size_t length = strcspn(*variable, "=");
         char *name = xstrndup(*variable, length);
         if ((*variable)[length] && pattern_any_matches(patterns, name))
-            ssh_channel_request_env(channel, name, *variable + length + 1);
+            while (ssh_channel_request_env(channel, name, *variable + length + 1) == SSH_AGAIN &&
+                   relay_wait(ssh_channel_get_session(channel)))
+                continue;
         free(name);
     }
 }
@@ -185,12 +201,31 @@ static ssh_session log_in(const struct direct_request *request)
     return session;
 }
 
+/* libcrypto builds a table at the first use of each kind of algorithm, which costs more than the
+ * login's arithmetic. It reseeds its generator after a fork. */
+void direct_prepare(void)
+{
+    static bool done;
+    if (done)
+        return;
+    done = true;
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    EVP_Digest("", 0, digest, NULL, EVP_sha256(), NULL);
+    ssh_get_random(digest, sizeof digest, 0);
+    EVP_PKEY_CTX *exchange = EVP_PKEY_CTX_new_id(EVP_PKEY_X25519, NULL);
+    EVP_PKEY_CTX_free(exchange);
+}
+
 int direct_run(void *context)
 {
     const struct direct_request *request = context;
     ssh_session session = log_in(request);
     ssh_channel channel = ssh_channel_new(session);
-    if (!channel || ssh_channel_open_session(channel) != SSH_OK)
+    int status = SSH_ERROR;
+    while (channel && (status = ssh_channel_open_session(channel)) == SSH_AGAIN &&
+           relay_wait(session))
+        continue;
+    if (status != SSH_OK)
         give_up(DIRECT_FAILED, "cannot open a session: %s", ssh_get_error(session));
     send_environment(channel, &request->plan->send_env);
     dprintf(REPORT_FD, "%c", DIRECT_STARTED);

@@ -1,6 +1,7 @@
 /* One command over libssh, as the body of a forked child: libssh blocks on names and on ssh-agent.
  * The child's standard descriptors are the command's, and its exit status is too. It never asks
- * anything: whatever needs a person, or is not plainly right, is handed over to ssh. */
+ * anything: whatever needs a person, or is not plainly right, is handed over to ssh. The parent
+ * keeps the deadline. */
 #pragma once
 
 #include <stdint.h>
@@ -23,5 +24,7 @@ struct direct_request {
     int64_t connect_timeout_ms;
 };
 
+/* Before a fork: does once the set-up of libcrypto that each child would repeat. */
+void direct_prepare(void);
 /* For process_fork; takes a struct direct_request. */
 int direct_run(void *request);

@@ -39,6 +39,23 @@ struct relay {
     struct relay_result result;
 };
 
+static bool is_gone(ssh_session session)
+{
+    return ssh_get_fd(session) < 0 || ssh_get_status(session) & (SSH_CLOSED | SSH_CLOSED_ERROR);
+}
+
+static struct pollfd socket_interest(ssh_session session)
+{
+    bool sending = ssh_get_poll_flags(session) & SSH_WRITE_PENDING;
+    return (struct pollfd){ssh_get_fd(session), POLLIN | (sending ? POLLOUT : 0), 0};
+}
+
+bool relay_wait(ssh_session session)
+{
+    struct pollfd socket = socket_interest(session);
+    return !is_gone(session) && (poll(&socket, 1, -1) > 0 || errno == EINTR);
+}
+
 static int data_cb(ssh_session session, ssh_channel channel, void *bytes, uint32_t length,
                    int is_stderr, void *context)
 {
@@ -160,7 +177,7 @@ static void receive(struct relay *relay)
 {
     for (int i = 0; i < 32 && may_receive(relay); i++) {
         int status = ssh_event_dopoll(relay->event, 0);
-        if (status == SSH_ERROR || !ssh_is_connected(relay->session))
+        if (status == SSH_ERROR || is_gone(relay->session))
             relay->closed = true;
         if (status != SSH_OK || relay->outputs[0].backlog.length >= BACKLOG_BYTES)
             return;
@@ -180,15 +197,14 @@ static int pump(struct relay *relay)
             write_output(relay, &relay->outputs[1]) < 0)
             return -1;
         send_input(relay);
-        if (ssh_get_status(relay->session) & (SSH_CLOSED | SSH_CLOSED_ERROR))
+        if (is_gone(relay->session))
             relay->closed = true;
-        bool sending = ssh_get_poll_flags(relay->session) & SSH_WRITE_PENDING;
         bool wants_input = !relay->closed && !relay->input_ended && !relay->input.length;
-        struct pollfd fds[] = {
-            {may_receive(relay) ? ssh_get_fd(relay->session) : -1, POLLIN | (sending * POLLOUT), 0},
-            {wants_input ? STDIN_FILENO : -1, POLLIN, 0},
-            {waiting_fd(&relay->outputs[0]), POLLOUT, 0},
-            {waiting_fd(&relay->outputs[1]), POLLOUT, 0}};
+        struct pollfd fds[] = {may_receive(relay) ? socket_interest(relay->session)
+                                                  : (struct pollfd){.fd = -1},
+                               {wants_input ? STDIN_FILENO : -1, POLLIN, 0},
+                               {waiting_fd(&relay->outputs[0]), POLLOUT, 0},
+                               {waiting_fd(&relay->outputs[1]), POLLOUT, 0}};
         if (relay->closed && fds[2].fd < 0 && fds[3].fd < 0)
             return 0;
         if (poll(fds, COUNT_OF(fds), -1) < 0 && errno != EINTR)
@@ -213,11 +229,14 @@ int relay_run(ssh_channel channel, const char *command, struct relay_result *res
                                                      .channel_close_function = close_cb};
     ssh_callbacks_init(&callbacks);
     ssh_set_channel_callbacks(channel, &callbacks);
-    if (ssh_channel_request_exec(channel, command) != SSH_OK && !relay.has_result)
+    int status;
+    while ((status = ssh_channel_request_exec(channel, command)) == SSH_AGAIN &&
+           relay_wait(relay.session))
+        continue;
+    if (status != SSH_OK && !relay.has_result)
         return error_set(error, "sshd did not run the command: %s", ssh_get_error(relay.session));
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         fcntl(fd, F_SETFL, O_NONBLOCK);
-    ssh_set_blocking(relay.session, 0);
     relay.event = ssh_event_new();
     bool whole = relay.event && ssh_event_add_session(relay.event, relay.session) == SSH_OK &&
                  pump(&relay) == 0 && relay.has_result;

@@ -12,6 +12,10 @@ struct relay_result {
     int exit_code; /* or 128 + signal */
 };
 
-/* Returns once the command has ended and all its output is written. */
+/* For a non-blocking session whose last call said "again": waits until it is worth repeating. False
+ * if the connection is gone, which libssh's blocking calls can fail to notice. */
+bool relay_wait(ssh_session session);
+
+/* The session is non-blocking. Returns once the command has ended and all its output is written. */
 int relay_run(ssh_channel channel, const char *command, struct relay_result *result,
               struct error *error);

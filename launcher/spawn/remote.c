@@ -239,6 +239,8 @@ static int start_child(struct remote *remote, struct error *error)
     if (!remote->needs_openssh &&
         plan_make(&plan, &setup->config, &setup->local, &request->destination, error) < 0)
         remote->needs_openssh = xstrdup(error->text);
+    if (!remote->needs_openssh)
+        direct_prepare();
     struct direct_request direct = {&plan, request->command, request->connect_timeout_ms};
     int result = remote->needs_openssh ? start_openssh(remote, error)
                                        : piped_fork(remote->child, direct_run, &direct, error);
