@@ -1,6 +1,8 @@
 #include "launcher/spawn/config_file.h"
 
 #include <glob.h>
+#include <grp.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -88,13 +90,22 @@ static void read_line(struct config_file *config, const char *line, struct sourc
             include_files(directive, directive->arguments.items[i], source);
 }
 
+/* Debian and Ubuntu give each user one, and a umask that lets it write. */
+static bool is_private_group(gid_t id)
+{
+    const struct passwd *user = getpwuid(getuid());
+    const struct group *group = getgrgid(id);
+    return user && group && user->pw_gid == id && strcmp(group->gr_name, user->pw_name) == 0 &&
+           !group->gr_mem[0];
+}
+
 /* ssh refuses a file that others could have written. */
 static bool is_trusted(const char *path)
 {
     struct stat status;
     return stat(path, &status) == 0 && S_ISREG(status.st_mode) &&
-           (status.st_uid == 0 || status.st_uid == getuid()) &&
-           !(status.st_mode & (S_IWGRP | S_IWOTH));
+           (status.st_uid == 0 || status.st_uid == getuid()) && !(status.st_mode & S_IWOTH) &&
+           (!(status.st_mode & S_IWGRP) || is_private_group(status.st_gid));
 }
 
 static bool read_file(struct config_file *config, const char *path, struct source *source)

@@ -59,11 +59,14 @@ bool openssh_timed_out_at_proxy(const char *log)
     return strstr(log, "timed out during banner exchange") != NULL;
 }
 
-char *openssh_explain(const struct buffer *log, const struct buffer *errors)
+char *openssh_explain(const struct buffer *log, const struct buffer *errors, bool logged_in)
 {
     bool proxy_knows = strstr(buffer_text(log), PROXIED_PEER) && errors->length;
     char *words = tail_summary(log->length && !proxy_knows ? log : errors), *why;
-    if (!*words)
+    if (logged_in && !log->length)
+        why = xasprintf("killed by a signal, or the ssh connection was lost%s%s",
+                        *words ? ": " : "", words);
+    else if (!*words)
         why = xstrdup("ssh exited with status 255");
     else if (strcmp(words, "Host key verification failed.") == 0)
         why = xasprintf("%s Its key is not known: log in once with ssh to check it.", words);

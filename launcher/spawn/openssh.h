@@ -24,6 +24,6 @@ bool openssh_says_dropped(const char *text);
 bool openssh_was_turned_away(const char *log, const char *errors);
 bool openssh_timed_out_at_proxy(const char *log);
 /* Why it failed, in one line. The caller frees it. */
-char *openssh_explain(const struct buffer *log, const struct buffer *errors);
+char *openssh_explain(const struct buffer *log, const struct buffer *errors, bool logged_in);
 /* Adds the lines that tell of a new or changed host key to `warnings`. */
 void openssh_find_key_warnings(const char *text, struct strv *warnings);

@@ -14,7 +14,8 @@
 #include "launcher/spawn/piped.h"
 #include "launcher/spawn/tail.h"
 
-enum { TRY_LIMIT = 12, FIRST_PAUSE_MS = 50, LONGEST_PAUSE_MS = 1600 };
+/* A jump host takes longer to let a larger crowd through, so each few remotes add a try. */
+enum { TRY_LIMIT = 12, REMOTES_PER_EXTRA_TRY = 8, FIRST_PAUSE_MS = 50, DOUBLING_LIMIT = 5 };
 
 struct remote_setup {
     struct children *children;
@@ -23,6 +24,7 @@ struct remote_setup {
     struct config_file config;
     bool libssh_allowed;
     bool openssh_allowed;
+    int remote_count;
 };
 
 struct remote {
@@ -113,14 +115,16 @@ static void try_after(struct remote *remote, int64_t pause_ms)
 
 static bool may_try_again(const struct remote *remote)
 {
-    return !remote->started && remote->drops + 1 < TRY_LIMIT;
+    return !remote->started &&
+           remote->drops + 1 < TRY_LIMIT + remote->setup->remote_count / REMOTES_PER_EXTRA_TRY;
 }
 
 /* At random, so that those who were dropped together do not come back together. */
 static void back_off(struct remote *remote)
 {
-    uint32_t pause_ms = FIRST_PAUSE_MS << remote->drops++;
-    pause_ms = pause_ms < LONGEST_PAUSE_MS ? pause_ms : LONGEST_PAUSE_MS;
+    uint32_t pause_ms = FIRST_PAUSE_MS
+                        << (remote->drops < DOUBLING_LIMIT ? remote->drops : DOUBLING_LIMIT);
+    remote->drops++;
     try_after(remote, pause_ms / 2 + randombytes_uniform(pause_ms / 2));
 }
 
@@ -153,7 +157,7 @@ static void openssh_exited(struct remote *remote, int exit_code)
                openssh_was_turned_away(log, buffer_text(&remote->errors))) {
         back_off(remote);
     } else {
-        fail(remote, openssh_explain(&remote->report, &remote->errors), true);
+        fail(remote, openssh_explain(&remote->report, &remote->errors, remote->started), true);
     }
 }
 
@@ -193,7 +197,7 @@ static void data_cb(void *context, enum piped_stream stream, const char *bytes, 
         take_report(remote, bytes, length);
         return;
     }
-    if (remote->needs_openssh && stream == PIPED_ERR && !remote->started) {
+    if (remote->needs_openssh && stream == PIPED_ERR) {
         tail_add(&remote->errors, bytes, length);
     } else if (remote->needs_openssh && !remote->started) {
         mark_started(remote);
@@ -286,6 +290,7 @@ struct remote *remote_start(struct remote_setup *setup, const struct remote_requ
     remote->login = deadline_create(base, setup->prompts, login_expired_cb, remote);
     if (!setup->libssh_allowed || request->ssh_arguments)
         remote->needs_openssh = xstrdup(setup->libssh_allowed ? "ssh arguments" : "every host");
+    setup->remote_count++;
     try_after(remote, 0);
     return remote;
 }
@@ -305,6 +310,7 @@ void remote_destroy(struct remote *remote)
     if (!remote)
         return;
     piped_destroy(remote->child);
+    remote->setup->remote_count--;
     event_free(remote->next_try);
     deadline_destroy(remote->login);
     buffer_free(&remote->report);

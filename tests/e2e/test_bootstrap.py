@@ -74,6 +74,7 @@ def test_bytes_pass_both_ways_at_once_and_eof_follows(lab, way):
 def test_a_killed_agent_is_reported(lab):
     make_agent(lab, "kill -9 $$")
     assert start(lab, status=1).stderr == "node1: 137: the agent was killed (Killed)\n"
+    assert "node1: 255: killed by a signal" in start(lab, status=1, way="system").stderr
 
 
 NOISE = "printf 'no newline'; echo noise >&2; seq 30000; printf '\\0ddagent: ready'"

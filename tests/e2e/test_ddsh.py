@@ -111,7 +111,6 @@ def check_statuses(runner, link, arguments, expected):
         (["true"], 0),
         (["sh", "-c", "exit $((%n * 3))"], 6),
         (["sh", "-c", "[ %n != 1 ] || kill -9 $$"], 137),
-        (["-u", "1", "-w", "-n[2-3]", "sleep", "100"], 254),
         (["no-such-program"], 255),
     ],
 )
@@ -125,6 +124,14 @@ def test_local_exit_statuses(link, arguments, expected):
 )
 def test_remote_exit_statuses(cluster, link, hosts, command, expected):
     check_statuses(cluster.run, link, ["-R", "ssh", "-w", hosts, command], expected)
+
+
+def test_a_local_command_times_out_even_if_it_ignores_term(link):
+    command = [*EXEC, "-u", "1", "-w", "a", "sleep", "1000"]
+    run("pdsh", "-S", *command, status=254)
+    run(link, "-S", *command, status=254)
+    stubborn = ["env", "--ignore-signal=TERM", "sleep", "1000"]
+    run("ddsh", *EXEC, "-u", "0.3", "-w", "a", *stubborn, status=254)
 
 
 def test_a_remote_command_times_out(cluster):

@@ -95,6 +95,13 @@ def test_files_that_others_can_reach_are_refused(lab, name, mode):
     check(lab, "node1", REFUSED)
 
 
+def test_a_configuration_that_a_group_of_others_can_write_is_refused(lab):
+    (lab.ssh / "config").chmod(0o664)
+    lab.run("ddsh", "-w", "node1", "true", env=environment(DDLAUNCH_SSH="libssh"))
+    shutil.chown(lab.ssh / "config", group="users")
+    check(lab, "node1", REFUSED)
+
+
 def test_a_wrapper_named_ssh_is_used(lab):
     wrapper = lab.dir / "ssh"
     wrapper.write_text('#!/bin/sh\nexec /usr/bin/ssh -oHostName=node3 "$@"\n')
