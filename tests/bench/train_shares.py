@@ -1,0 +1,63 @@
+"""Two ranks, one held to half speed: how much of their summed throughput does ddtrain reach?
+
+    PYTHONPATH=tests python tests/bench/train_shares.py
+
+Each rank has a core, and a busy process takes half of the second one. It needs two quiet cores.
+"""
+
+import json
+import os
+import random
+import subprocess
+import tempfile
+from pathlib import Path
+
+from numerics import kit
+
+STEPS, SETTLING_STEPS = 9, 4
+
+
+def rank_on(core, out, **options):
+    usual = {"model": os.environ["DD_MODEL"], "dtype": None, "lr": None, "batch": 32}
+    return ["taskset", "-c", str(core), *kit.command(out=out, **usual, **options)]
+
+
+def rate(out, skipped):
+    steps = kit.metrics(out)[skipped:]
+    return sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
+
+
+def measure(cores):
+    with kit.ranks(rank_on(cores[0], "fast", steps=5)) as (fast,):
+        with kit.ranks(rank_on(cores[1], "slow", steps=3)) as (slow,):
+            slow.finish()
+        fast.finish()
+    alone = [rate("fast", 1), rate("slow", 1)]
+    print(f"alone: {alone[0]:.0f} and {alone[1]:.0f} tokens/s")
+    for rule in ("equal", "speed"):
+        kit.run_ranks(*(rank_on(core, rule, steps=STEPS, shares=rule) for core in cores))
+        together = rate(rule, SETTLING_STEPS)
+        last = kit.metrics(rule)[-1]
+        print(
+            f"--shares {rule}: {together:.0f} tokens/s, {together / sum(alone):.0%} of the sum; "
+            f"last loss {last['loss']:.4f}, grad_norm {last['grad_norm']:.4f}"
+        )
+
+
+def main():
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        samples = [random.choices(range(3, 4000), k=random.randint(40, 160)) for _ in range(320)]
+        Path("data.jsonl").write_text("".join(json.dumps({"input_ids": x}) + "\n" for x in samples))
+        busy = ["taskset", "-c", str(cores[1]), "sh", "-c", "while :; do :; done"]
+        with subprocess.Popen(busy) as hog:
+            try:
+                measure(cores)
+            finally:
+                hog.kill()
+
+
+if __name__ == "__main__":
+    main()
