@@ -67,6 +67,7 @@ trainer_cpu_ddlora_cpu_la_SOURCES = \
 	trainer/cpu/attention.c trainer/cpu/attention.h \
 	trainer/cpu/backend.c \
 	trainer/cpu/cpu.h \
+	trainer/cpu/dit_rows.c trainer/cpu/dit_rows.h \
 	trainer/cpu/free_memory.c trainer/cpu/free_memory.h \
 	trainer/cpu/gloo_comm.cc trainer/cpu/gloo_comm.h \
 	trainer/cpu/linear.c trainer/cpu/linear.h \

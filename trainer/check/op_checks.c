@@ -291,6 +291,104 @@ static void check_cross_entropy(struct rig *rig, const void *argument)
     rig_keep_matrix(rig, "the gradient", learned);
 }
 
+static void check_layer_norm(struct rig *rig, const void *argument)
+{
+    const struct size *size = argument;
+    enum { X, BRANCH, SUM, Y, PLAIN_Y, DY, PLAIN_DY, D_SUM, D_BRANCH, MATRICES };
+    static const char *const names[MATRICES] = {"x",  "branch",   "sum",   "y",       "plain y",
+                                                "dy", "plain dy", "d_sum", "d_branch"};
+    struct matrix of[MATRICES];
+    for (int i = 0; i < MATRICES; i++)
+        of[i] = rig_matrix(rig, size->rows, size->columns, 8 * i, i == D_SUM ? 0.125f : 2);
+    const float *gate = rig_floats(rig, size->columns, 2);
+    struct layer_norm norm = {.scale = rig_floats(rig, size->columns, 2), .epsilon = 0.25f};
+    norm.shift = rig_floats(rig, size->columns, 1);
+    if (rig->failed)
+        return;
+    /* These two have means well away from zero afterwards. */
+    rig->ops->activate(rig->device, ACTIVATION_SILU, of[X], of[X]);
+    rig->ops->activate(rig->device, ACTIVATION_SILU, of[DY], of[DY]);
+    rig->ops->layer_norm_forward(rig->device, of[X], nothing, NULL, norm, nothing, of[PLAIN_Y]);
+    rig->ops->layer_norm_forward(rig->device, of[X], of[BRANCH], gate, norm, of[SUM], of[Y]);
+    rig->ops->layer_norm_forward(rig->device, of[X], of[BRANCH], NULL, norm, of[X], of[BRANCH]);
+    rig->ops->layer_norm_backward(rig->device, of[X], NULL, norm, of[PLAIN_DY], of[D_SUM], nothing);
+    rig->ops->layer_norm_backward(rig->device, of[SUM], gate, norm, of[DY], of[D_SUM],
+                                  of[D_BRANCH]);
+    for (int i = 0; i < MATRICES; i++)
+        rig_keep_matrix(rig, names[i], of[i]);
+}
+
+struct heads_shape {
+    int rows, heads, head_size;
+    bool turned;
+};
+
+static void check_qk_norm(struct rig *rig, const void *argument)
+{
+    const struct heads_shape *shape = argument;
+    int rows = shape->rows, columns = shape->heads * shape->head_size;
+    struct matrix x = rig_matrix(rig, rows, columns, 16, 2),
+                  y = rig_matrix(rig, rows, columns, 0, 1);
+    struct matrix dy = rig_matrix(rig, rows, columns, 8, 1);
+    struct qk_norm norm = {rig_floats(rig, columns, 2), 0.25f, shape->head_size, NULL};
+    if (shape->turned)
+        norm.turns = rig_floats(rig, (size_t)rows * shape->head_size, 1);
+    if (rig->failed)
+        return;
+    rig->ops->qk_norm_forward(rig->device, x, norm, y);
+    rig->ops->qk_norm_backward(rig->device, x, norm, dy);
+    rig_keep_matrix(rig, "x", x);
+    rig_keep_matrix(rig, "y", y);
+    rig_keep_matrix(rig, "the gradient", dy);
+}
+
+static void check_activations(struct rig *rig, const void *argument)
+{
+    const struct size *size = argument;
+    enum { X, TANH_Y, ERF_Y, SILU_Y, DY, MATRICES };
+    static const char *const names[MATRICES] = {"the gradient", "tanh GELU", "erf GELU", "SiLU",
+                                                "tanh GELU again"};
+    struct matrix of[MATRICES];
+    for (int i = 0; i < MATRICES; i++)
+        of[i] = rig_matrix(rig, size->rows, size->columns, 8 * i, i == SILU_Y ? 100 : 4);
+    if (rig->failed)
+        return;
+    rig->ops->activate(rig->device, ACTIVATION_GELU_TANH, of[X], of[TANH_Y]);
+    rig->ops->activate(rig->device, ACTIVATION_GELU_ERF, of[X], of[ERF_Y]);
+    rig->ops->activate(rig->device, ACTIVATION_SILU, of[SILU_Y], of[SILU_Y]);
+    rig->ops->gelu_backward(rig->device, of[X], of[DY]);
+    for (int i = 0; i < MATRICES; i++)
+        rig_keep_matrix(rig, names[i], of[i]);
+}
+
+static void check_add(struct rig *rig, const void *argument)
+{
+    const struct size *size = argument;
+    struct matrix a = rig_matrix(rig, size->rows, size->columns, 0, 1);
+    struct matrix b = rig_matrix(rig, size->rows, size->columns, 8, 1);
+    struct matrix sum = rig_matrix(rig, size->rows, size->columns, 16, 1);
+    if (rig->failed)
+        return;
+    rig->ops->add(rig->device, a, b, sum);
+    rig->ops->add(rig->device, a, sum, a);
+    rig_keep_matrix(rig, "the sum", sum);
+    rig_keep_matrix(rig, "the sum in place", a);
+}
+
+static void check_squared_error(struct rig *rig, const void *argument)
+{
+    const struct size *size = argument;
+    struct matrix y = rig_matrix(rig, size->rows, size->columns, 8, 2);
+    const float *targets = rig_floats(rig, (size_t)size->rows * size->columns, 3);
+    double *loss = rig_upload(rig, &(double){1}, sizeof *loss);
+    if (!reserve(rig, (struct workload){.rows = size->rows}))
+        return;
+    rig->ops->squared_error(rig->device, y, targets, false, loss);
+    rig->ops->squared_error(rig->device, y, targets, true, loss);
+    rig_keep_double(rig, "the loss", loss);
+    rig_keep_matrix(rig, "the gradient", y);
+}
+
 static void check_optimizer(struct rig *rig, const void *argument)
 {
     size_t count = ((const struct size *)argument)->columns;
@@ -314,6 +412,7 @@ static void check_optimizer(struct rig *rig, const void *argument)
 #define LINEAR(...) check_linear, &(const struct linear_shape){__VA_ARGS__}, EXACT_AS_PRODUCTS
 #define ATTENTION(...)                                                                             \
     check_attention, &(const struct attention_shape){__VA_ARGS__}, EXACT_AS_ACTIVATIONS
+#define QK_NORM(...) check_qk_norm, &(const struct heads_shape){__VA_ARGS__}, EXACT_AS_ACTIVATIONS
 #define SIZED(check, rows, columns) check, &(const struct size){rows, columns}, EXACT_AS_ACTIVATIONS
 
 const struct check op_checks[] = {
@@ -332,6 +431,8 @@ const struct check op_checks[] = {
      LINEAR(.rows = 1, .inputs = 176, .outputs = {64}, .rank = 1, .no_dx = true), false},
     {"linear, no adapter", LINEAR(.rows = 301, .inputs = 144, .outputs = {208}), false},
     {"head", LINEAR(.rows = 23, .inputs = 48, .outputs = {1003}, .exact = true), true},
+    {"exact linear, bias, one row",
+     LINEAR(.rows = 1, .inputs = 144, .outputs = {96}, .bias = true, .exact = true), false},
     {"embed", check_embed,
      &(const struct linear_shape){
          .rows = 41, .inputs = 48, .outputs = {101}, .exact = true, .stored = ELEMENT_BF16},
@@ -346,8 +447,17 @@ const struct check op_checks[] = {
     {"attention, head size 128", ATTENTION(2, 2, 128, true, .queries = {130, 33}), false},
     {"attention, cached keys", ATTENTION(4, 1, 64, true, {3}, {300}), false},
     {"attention, cross", ATTENTION(2, 2, 48, false, {150, 7}, {17, 270}), false},
+    {"attention, full", ATTENTION(2, 2, 128, false, .queries = {301}), false},
     {"swiglu", SIZED(check_swiglu, 171, 208), true},
     {"cross entropy", SIZED(check_cross_entropy, 13, 5003), true},
+    {"layer norm", SIZED(check_layer_norm, 19, 176), true},
+    {"layer norm, wide", SIZED(check_layer_norm, 9, 5136), false},
+    {"qk norm, turned", QK_NORM(27, 3, 48, true), true},
+    {"qk norm, turned, wide", QK_NORM(9, 40, 128, true), false},
+    {"qk norm", QK_NORM(171, 2, 128, false), false},
+    {"activations", SIZED(check_activations, 171, 208), true},
+    {"add", SIZED(check_add, 171, 208), true},
+    {"squared error", SIZED(check_squared_error, 531, 64), true},
     {"optimizer", check_optimizer, &(const struct size){1, 10007}, EXACT_AS_F32, true},
     {0},
 };

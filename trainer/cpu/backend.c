@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "trainer/cpu/attention.h"
+#include "trainer/cpu/dit_rows.h"
 #include "trainer/cpu/free_memory.h"
 #include "trainer/cpu/gloo_comm.h"
 #include "trainer/cpu/linear.h"
@@ -128,6 +129,14 @@ const struct backend ddlora_backend = {
     .swiglu_forward = cpu_swiglu_forward,
     .swiglu_backward = cpu_swiglu_backward,
     .cross_entropy = cpu_cross_entropy,
+    .layer_norm_forward = cpu_layer_norm_forward,
+    .layer_norm_backward = cpu_layer_norm_backward,
+    .qk_norm_forward = cpu_qk_norm_forward,
+    .qk_norm_backward = cpu_qk_norm_backward,
+    .activate = cpu_activate,
+    .gelu_backward = cpu_gelu_backward,
+    .add = cpu_add,
+    .squared_error = cpu_squared_error,
     .sum_squares = sum_squares,
     .adamw = adamw,
 };

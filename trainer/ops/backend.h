@@ -103,6 +103,21 @@ struct attention {
     float *statistics; /* [query rows * heads], in the backend's own layout: forward to backward */
 };
 
+/* y = (x - mean) / sqrt(variance + epsilon) * scale + shift, along each row. */
+struct layer_norm {
+    const float *scale, *shift; /* [columns] */
+    float epsilon;
+};
+
+/* RMSNorm over the whole row, times `weight`. Then, in each head, elements 2i and 2i + 1 turn by
+ * the row's angle i. */
+struct qk_norm {
+    const float *weight; /* [columns] */
+    float epsilon;
+    int head_size;
+    const float *turns; /* [rows, head_size]: cosine and sine of each angle in turn; optional */
+};
+
 /* The largest calls that a run will make. */
 struct workload {
     int rows;
@@ -197,6 +212,37 @@ struct backend {
     /* Adds the rows' cross-entropies to `*loss`. With `backward`, replaces the logits by the
      * gradient of that sum. */
     void (*cross_entropy)(struct device *device, struct matrix logits, const int32_t *targets,
+                          bool backward, double *loss);
+
+    /* sum = x + gate * branch, y = LayerNorm(sum). `gate` is [columns], or NULL for ones. Without
+     * `branch` (optional), x is the sum and `sum` is not written. `sum` may be `x`, and `y` may be
+     * `branch`. */
+    void (*layer_norm_forward)(struct device *device, struct matrix x, struct matrix branch,
+                               const float *gate, struct layer_norm norm, struct matrix sum,
+                               struct matrix y);
+    /* Adds the gradient of `sum` to `d_sum`, and replaces `dy` by y. With a `gate` (optional), it
+     * also writes d_branch = gate * d_sum. */
+    void (*layer_norm_backward)(struct device *device, struct matrix sum, const float *gate,
+                                struct layer_norm norm, struct matrix dy, struct matrix d_sum,
+                                struct matrix d_branch);
+
+    void (*qk_norm_forward)(struct device *device, struct matrix x, struct qk_norm norm,
+                            struct matrix y);
+    /* Replaces `dy` by the gradient of x. */
+    void (*qk_norm_backward)(struct device *device, struct matrix x, struct qk_norm norm,
+                             struct matrix dy);
+
+    /* activation_value on each element. `y` may be `x`. */
+    void (*activate)(struct device *device, enum activation kind, struct matrix x, struct matrix y);
+    /* Of the tanh GELU. Replaces `x` by its gradient, and `dy` by y. */
+    void (*gelu_backward)(struct device *device, struct matrix x, struct matrix dy);
+
+    /* `sum` may be `a`. */
+    void (*add)(struct device *device, struct matrix a, struct matrix b, struct matrix sum);
+
+    /* Adds the mean of (y - target)^2 over all elements to `*loss`. `targets` is [rows, columns],
+     * without gaps. With `backward`, replaces y by the gradient of that mean. */
+    void (*squared_error)(struct device *device, struct matrix y, const float *targets,
                           bool backward, double *loss);
 
     /* Sets `*sum`, to the same bits on every device of this backend: ranks must clip alike. */

@@ -58,7 +58,8 @@ ELEMENT float f16_to_float(uint16_t value)
 }
 
 /* e^x to about one part in 10^7, for finite x. On the host it is a polynomial, because a loop that
- * calls libm is not vectorised, and it saturates at e^-64 and e^64, well clear of slow subnormals. */
+ * calls libm is not vectorised, and it saturates at e^-64 and e^64, well clear of slow subnormals.
+ */
 ELEMENT float element_exp(float x)
 {
 #ifdef __CUDA_ARCH__
@@ -93,6 +94,26 @@ ELEMENT struct swiglu_gradient swiglu_slopes(float gate, float up, float d_value
     struct swiglu_gradient slopes = {silu * up, d_value * up * (sigmoid + silu * (1 - sigmoid)),
                                      d_value * silu};
     return slopes;
+}
+
+enum activation { ACTIVATION_GELU_TANH, ACTIVATION_GELU_ERF, ACTIVATION_SILU };
+
+/* The tanh GELU of x is x times this, as (1 + tanh(u)) / 2 is the sigmoid of 2u. */
+ELEMENT float gelu_share(float x)
+{
+    return 1 / (1 + element_exp(-x * (1.59576912f + 0.0713548163f * x * x)));
+}
+
+ELEMENT float gelu_slope(float x, float share)
+{
+    return share + x * share * (1 - share) * (1.59576912f + 3 * 0.0713548163f * x * x);
+}
+
+ELEMENT float activation_value(enum activation kind, float x)
+{
+    if (kind == ACTIVATION_GELU_TANH)
+        return x * gelu_share(x);
+    return kind == ACTIVATION_SILU ? swiglu_value(x, 1) : 0.5f * x * (1 + erff(0.707106781f * x));
 }
 
 ELEMENT void rotate_pair(float *first, float *second, float cosine, float sine)

@@ -367,6 +367,138 @@ static void cross_entropy(UNUSED struct device *device, struct matrix logits,
     }
 }
 
+struct spread {
+    double mean, inverse_deviation;
+};
+
+static struct spread spread_of(const float *x, int count, float epsilon)
+{
+    double mean = 0, variance = 0;
+    for (int i = 0; i < count; i++)
+        mean += (double)x[i] / count;
+    for (int i = 0; i < count; i++)
+        variance += (x[i] - mean) * (x[i] - mean) / count;
+    return (struct spread){mean, 1 / sqrt(variance + epsilon)};
+}
+
+static double standardised(struct spread spread, float x)
+{
+    return (x - spread.mean) * spread.inverse_deviation;
+}
+
+static void layer_norm_forward(UNUSED struct device *device, struct matrix x, struct matrix branch,
+                               const float *gate, struct layer_norm norm, struct matrix sum,
+                               struct matrix y)
+{
+    for (int row = 0; row < x.rows; row++) {
+        for (int i = 0; branch.data && i < x.columns; i++)
+            row_of(sum, row)[i] = row_of(x, row)[i] + (gate ? gate[i] : 1) * row_of(branch, row)[i];
+        const float *in = row_of(branch.data ? sum : x, row);
+        struct spread spread = spread_of(in, x.columns, norm.epsilon);
+        for (int i = 0; i < x.columns; i++)
+            row_of(y, row)[i] =
+                (float)(standardised(spread, in[i]) * norm.scale[i] + norm.shift[i]);
+    }
+}
+
+static void layer_norm_backward(UNUSED struct device *device, struct matrix sum, const float *gate,
+                                struct layer_norm norm, struct matrix dy, struct matrix d_sum,
+                                struct matrix d_branch)
+{
+    for (int row = 0; row < sum.rows; row++) {
+        const float *in = row_of(sum, row);
+        float *d_out = row_of(dy, row), *d_in = row_of(d_sum, row);
+        struct spread spread = spread_of(in, sum.columns, norm.epsilon);
+        double level = dot(d_out, norm.scale, sum.columns) / sum.columns, along = 0;
+        for (int i = 0; i < sum.columns; i++)
+            along += d_out[i] * norm.scale[i] * standardised(spread, in[i]) / sum.columns;
+        for (int i = 0; i < sum.columns; i++) {
+            double normed = standardised(spread, in[i]);
+            d_in[i] += (float)(spread.inverse_deviation *
+                               (d_out[i] * norm.scale[i] - level - normed * along));
+            d_out[i] = (float)(normed * norm.scale[i] + norm.shift[i]);
+            if (gate)
+                row_of(d_branch, row)[i] = gate[i] * d_in[i];
+        }
+    }
+}
+
+static void turn_neighbours(struct matrix heads, int row, struct qk_norm norm, float direction)
+{
+    float *values = row_of(heads, row);
+    for (int i = 0; norm.turns && i < heads.columns; i += 2) {
+        const float *turn = norm.turns + (size_t)row * norm.head_size + i % norm.head_size;
+        rotate_pair(&values[i], &values[i + 1], turn[0], direction * turn[1]);
+    }
+}
+
+static void qk_norm_forward(struct device *device, struct matrix x, struct qk_norm norm,
+                            struct matrix y)
+{
+    norm_forward(device, x, (struct matrix){0}, norm.weight, norm.epsilon, x, y);
+    for (int row = 0; row < x.rows; row++)
+        turn_neighbours(y, row, norm, 1);
+}
+
+static void qk_norm_backward(struct device *device, struct matrix x, struct qk_norm norm,
+                             struct matrix dy)
+{
+    struct matrix dx = {xcalloc((size_t)x.rows * x.columns, sizeof(float)), x.rows, x.columns,
+                        x.columns};
+    for (int row = 0; row < x.rows; row++)
+        turn_neighbours(dy, row, norm, -1);
+    norm_backward(device, x, norm.weight, norm.epsilon, dy, dx);
+    gather(device, dx, NULL, dy);
+    free(dx.data);
+}
+
+static double plain_activation(enum activation kind, double x)
+{
+    if (kind == ACTIVATION_GELU_TANH)
+        return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    return kind == ACTIVATION_SILU ? x / (1 + exp(-x)) : x * (1 + erf(x / sqrt(2))) / 2;
+}
+
+static void activate(UNUSED struct device *device, enum activation kind, struct matrix x,
+                     struct matrix y)
+{
+    for (int row = 0; row < x.rows; row++)
+        for (int i = 0; i < x.columns; i++)
+            row_of(y, row)[i] = (float)plain_activation(kind, row_of(x, row)[i]);
+}
+
+static void gelu_backward(UNUSED struct device *device, struct matrix x, struct matrix dy)
+{
+    for (int row = 0; row < x.rows; row++) {
+        for (int i = 0; i < x.columns; i++) {
+            float in = row_of(x, row)[i];
+            row_of(x, row)[i] = row_of(dy, row)[i] * gelu_slope(in, gelu_share(in));
+            row_of(dy, row)[i] = (float)plain_activation(ACTIVATION_GELU_TANH, in);
+        }
+    }
+}
+
+static void add(UNUSED struct device *device, struct matrix a, struct matrix b, struct matrix sum)
+{
+    for (int row = 0; row < a.rows; row++)
+        for (int i = 0; i < a.columns; i++)
+            row_of(sum, row)[i] = row_of(a, row)[i] + row_of(b, row)[i];
+}
+
+static void squared_error(UNUSED struct device *device, struct matrix y, const float *targets,
+                          bool backward, double *loss)
+{
+    double count = (double)y.rows * y.columns;
+    for (int row = 0; row < y.rows; row++) {
+        for (int i = 0; i < y.columns; i++) {
+            double off = row_of(y, row)[i] - *targets++;
+            *loss += off * off / count;
+            if (backward)
+                row_of(y, row)[i] = (float)(2 * off / count);
+        }
+    }
+}
+
 static void sum_squares(UNUSED struct device *device, const float *values, size_t count,
                         double *sum)
 {
@@ -411,6 +543,14 @@ const struct backend reference_backend = {
     .swiglu_forward = swiglu_forward,
     .swiglu_backward = swiglu_backward,
     .cross_entropy = cross_entropy,
+    .layer_norm_forward = layer_norm_forward,
+    .layer_norm_backward = layer_norm_backward,
+    .qk_norm_forward = qk_norm_forward,
+    .qk_norm_backward = qk_norm_backward,
+    .activate = activate,
+    .gelu_backward = gelu_backward,
+    .add = add,
+    .squared_error = squared_error,
     .sum_squares = sum_squares,
     .adamw = adamw,
 };
