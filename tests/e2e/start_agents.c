@@ -1,7 +1,6 @@
 /* start_agents PROGRAM HOST...: starts any program as the agent, gives it this standard input, a
  * file, and copies its output. Each session's end is a line on standard error. */
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -87,7 +86,7 @@ int main(int argc, char **argv)
     base = event_base_new();
     struct children *children = children_create(base);
     const char *timeout = getenv("CONNECT_TIMEOUT_MS");
-    struct agent_starter_options options = {argv[1], open("/dev/tty", O_RDWR | O_CLOEXEC), 32,
+    struct agent_starter_options options = {argv[1], isatty(STDERR_FILENO) ? STDERR_FILENO : -1, 32,
                                             strtol(timeout ? timeout : "60000", NULL, 10)};
     struct error error;
     struct agent_starter *starter = agent_starter_create(children, &options, &error);

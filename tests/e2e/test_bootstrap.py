@@ -198,12 +198,12 @@ def test_more_hosts_than_the_window_and_than_maxstartups(lab):
     assert len(start(lab, *["node1"] * 40).stdout.split()) == 40
 
 
-def test_the_login_deadline_stands_still_at_a_prompt(lab):
+def test_a_caller_with_no_controlling_terminal_asks_and_its_deadline_stands_still(lab):
     key = lab.key("locked", passphrase="open sesame")
     lab.authorize(lab.public(key))
     lab.configure(f"IdentityFile {key}\nKexAlgorithms curve25519-sha256\n")
     env = environment(CONNECT_TIMEOUT_MS="3000")
-    terminal = lab.terminal(DRIVER, make_agent(lab), "node1", "node2", env=env)
+    terminal = lab.terminal("setsid", "--wait", DRIVER, make_agent(lab), "node1", "node2", env=env)
     terminal.expect("Enter passphrase")
     time.sleep(3.2)
     terminal.type("open sesame\n")

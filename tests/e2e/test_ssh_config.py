@@ -1,6 +1,7 @@
 """Wherever the user's ssh works, we do, with the same verdict; and plain cases stay on libssh."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -108,6 +109,20 @@ def test_a_wrapper_named_ssh_is_used(lab):
     wrapper.chmod(0o755)
     env = environment(PATH=f"{lab.dir}:{environment()['PATH']}")
     assert lab.run("ddsh", "-w", "node1", "uname -n", env=env).stdout == "node1: node3\n"
+
+
+@pytest.mark.parametrize("way", [LIBSSH, SYSTEM])
+def test_an_ordinary_user(lab, way):
+    home = lab.dir / "home"
+    shutil.copytree(lab.ssh, home / ".ssh")
+    run("chown", "-R", "4242:4242", home)
+    lab.dir.chmod(0o755)
+    passwd = Path("/etc/passwd").read_text() + f"me:*:4242:4242::{home}:/bin/sh\n"
+    for machine in ("ws", "node1"):
+        lab.replace_file(machine, "/etc/passwd", passwd)
+    become = ["setpriv", "--reuid=4242", "--regid=4242", "--clear-groups"]
+    result = lab.run(*become, "ddsh", "-w", "node1", "id -u", env=environment(DDLAUNCH_SSH=way))
+    assert (result.stdout, result.stderr) == ("node1: 4242\n", "")
 
 
 def test_a_master_connection_is_used_and_does_not_hold_us(lab):

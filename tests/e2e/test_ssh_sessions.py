@@ -64,7 +64,7 @@ def bytes_written(pid):
     return int(Path(f"/proc/{pid}/io").read_text().split("wchar:")[1].split()[0])
 
 
-def test_a_slow_reader_of_one_stream_loses_nothing_and_memory_stays_bounded(lab):
+def test_a_slow_reader_loses_nothing_and_memory_stays_bounded(lab):
     lab.know_everywhere()
     lab.configure(f"Port {lab.sshd('RekeyLimit 8M')}\n")
     count, line = 600_000, b"x" * 99
