@@ -77,3 +77,8 @@ trainer_cpu_ddlora_cpu_la_SOURCES = \
 trainer_cpu_ddlora_cpu_la_CFLAGS = $(AM_CFLAGS) -fopenmp -fno-math-errno -fno-trapping-math
 trainer_cpu_ddlora_cpu_la_LIBADD = trainer/ops/libops.la base/libbase.la -ldnnl -lgloo -lpthread
 trainer_cpu_ddlora_cpu_la_LDFLAGS = $(BACKEND_LDFLAGS) -fopenmp
+
+unit_tests += tests/unit/test_trainer tests/fuzz/checkpoint
+tests_unit_test_trainer_SOURCES = tests/unit/test_trainer.c trainer/cpu/free_memory.c
+tests_unit_test_trainer_LDADD = trainer/libcore.la $(CMOCKA_LIBS)
+tests_fuzz_checkpoint_LDADD = trainer/libcore.la $(FUZZ_LIBS)

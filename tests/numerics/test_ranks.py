@@ -98,6 +98,19 @@ def test_a_stalled_peer_is_waited_for():
         second.finish()
 
 
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="slows a rank by an x86 setting")
+def test_a_slow_rank_gets_a_smaller_share_and_the_run_stays_the_same():
+    """The second rank is slow because oneDNN may use only its oldest instructions there."""
+    kit.write_model(Path("model"), hidden_size=512, intermediate_size=2048)
+    kit.write_samples(Path("data.jsonl"), 22, longest=300)
+    options = {"steps": 7, "batch": 11, "dropout": 0.1, "lr": 1e-4, "shares": "speed"}
+    kit.train(out="alone", **options)
+    fast = kit.command(**options)
+    said = kit.run_ranks(fast, ["env", "ONEDNN_MAX_CPU_ISA=SSE41", *fast])
+    assert "sharing batches out by speed" in said[0]
+    kit.assert_same_run("out", "alone")
+
+
 def test_torchrun_restarts_it_over_a_store_that_holds_old_keys():
     kit.train(out="alone", **RUN)
     fail_once = '"$@" && [ "$TORCHELASTIC_RESTART_COUNT" = 1 ]'
