@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "base/strv.h"
 #include "trainer/check/bench.h"
 #include "trainer/check/selfcheck.h"
 #include "trainer/generate.h"
@@ -59,7 +60,9 @@ static enum ddlora_status status_of(struct ddlora *job, int result)
 {
     if (result == 0)
         return DDLORA_OK;
-    if (!job->stop)
+    /* A stop must not hide a fault of this rank's own. Peers that were stopped too are none. */
+    const char *text = job->error.text;
+    if (!job->stop || !(text_ends_with(text, "stopped") || strstr(text, "lost a peer")))
         return DDLORA_FAILED;
     error_write(&job->error, "stopped");
     return DDLORA_STOPPED;

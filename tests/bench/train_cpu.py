@@ -148,9 +148,7 @@ def report(name, tokens, steps, mib):
 def compare(args, work, data):
     rows = read_lines(work / data)
     tokens = sum(len(row["labels"]) for row in rows)
-    print(
-        f"{args.shape}, {args.dtype}, {args.threads} thread(s), {len(rows)} x {data}: {tokens} tokens"
-    )
+    print(f"{args.shape}, {args.dtype}, threads {args.threads}, {data} samples: {tokens} tokens")
     out = work / f"out-{data}"
     flags = {"model": work / "model", "data": work / data, "out": out, "steps": args.steps + 1}
     flags |= {"batch": len(rows), "threads": args.threads, "dtype": args.dtype, "device": "cpu"}

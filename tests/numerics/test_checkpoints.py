@@ -146,6 +146,14 @@ def test_it_does_not_start_over_on_top_of_earlier_work():
     assert_refused("holds an adapter but no sound checkpoint")
     Path("out/adapter_model.safetensors").unlink()
     assert_refused("every checkpoint in out/checkpoints is damaged")
+    kit.checkpoints()[0].unlink()
+    Path("out/metrics.jsonl").write_text('{"accuracy": 0.9}\n')
+    assert_refused("another program's metrics.jsonl")
+
+
+def test_a_run_killed_before_its_first_save_starts_again():
+    interrupt(signal.SIGKILL, -signal.SIGKILL)
+    assert "resuming" not in assert_resumes_exactly()
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ TEST(elements_convert_and_round_as_ieee_says)
     assert_true(isinf(f16_to_float(0x7c00)) && isnan(f16_to_float(0x7e00)));
     for (int i = -6400; i <= 6400; i++) {
         float x = (float)i / 100;
-        assert_true(fabs(element_exp(x) / exp(x) - 1) < 4e-7);
+        assert_true(fabs(element_exp(x) / exp((double)x) - 1) < 4e-7);
     }
     assert_true(element_exp(-1e30f) < 1e-27f && isnan(element_exp(NAN)));
 }

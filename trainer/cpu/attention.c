@@ -191,7 +191,7 @@ ELEMENT void raise_tops(const struct task *task, int first, int width, float *to
 #pragma omp simd
         for (int row = 0; row < height; row++) {
             float score = scores[row], best = top[row];
-            top[row] = (row >= viewer) & (score > best) ? score : best;
+            top[row] = ((row >= viewer) & (score > best)) ? score : best;
         }
     }
 }

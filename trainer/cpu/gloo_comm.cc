@@ -81,16 +81,18 @@ std::shared_ptr<gloo::transport::Device> open_network()
 
 comm *connect_ranks(device *, const comm_setup *setup, error *why)
 {
+    const char *cause = "no usable interface (see GLOO_SOCKET_IFNAME)";
     try {
         auto context = std::make_shared<gloo::rendezvous::Context>(setup->rank, setup->ranks);
         auto network = open_network();
+        cause = "lost a peer, or cannot reach it";
         Store store(*setup);
         context->setTimeout(connect_timeout);
         context->connectFullMesh(store, network);
         context->setTimeout(no_timeout);
         return new comm{context, std::make_shared<std::vector<char>>(), setup->stop};
     } catch (const std::exception &failure) {
-        error_write(why, "Gloo: %s", failure.what());
+        error_write(why, "%s: Gloo: %s", cause, failure.what());
         return nullptr;
     }
 }

@@ -196,7 +196,7 @@ static dnnl_status_t grow_scratch(struct worker *worker, size_t bytes)
 static dnnl_status_t run(struct products *products, const struct shape *shape,
                          const struct operand operands[3])
 {
-    struct worker *worker = &products->workers[omp_get_level() ? omp_get_thread_num() : 0];
+    struct worker *worker = &products->workers[omp_get_thread_num() % products->threads];
     struct kernel *kernel = kernel_slot(worker, shape);
     dnnl_status_t status = dnnl_success;
     if (memcmp(&kernel->shape, shape, sizeof *shape) != 0)

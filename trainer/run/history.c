@@ -3,15 +3,18 @@
 #include <fcntl.h>
 #include <jansson.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/strv.h"
 #include "trainer/run/output.h"
 #include "trainer/run/tensorboard.h"
 
+#define METRICS_PATH "%s/metrics.jsonl"
 #define EVENTS_PREFIX "events.out.tfevents."
 
 static double wall_seconds(void)
@@ -115,6 +118,19 @@ static int rename_events(struct history *history, const char *out, struct error 
     return result;
 }
 
+bool history_is_foreign(const char *out)
+{
+    char *path = xasprintf(METRICS_PATH, out), line[512];
+    FILE *file = fopen(path, "re");
+    free(path);
+    if (!file)
+        return false;
+    bool foreign = fgets(line, sizeof line, file) &&
+                   !(text_starts_with(line, "{\"step\": 1, ") && strstr(line, ", \"tokens\": "));
+    fclose(file);
+    return foreign;
+}
+
 int history_write(struct history *history, const char *out, struct error *error)
 {
     bool anew = history->written < 0;
@@ -126,7 +142,7 @@ int history_write(struct history *history, const char *out, struct error *error)
             add_line(&lines, history, step);
         add_event(&events, &history->records[step], step);
     }
-    char *path = xasprintf("%s/metrics.jsonl", out);
+    char *path = xasprintf(METRICS_PATH, out);
     int (*put)(const char *, const struct buffer *, struct error *) = anew ? replace : append;
     bool done = put(path, &lines, error) == 0 &&
                 (!anew || rename_events(history, out, error) == 0) &&

@@ -75,6 +75,9 @@ static int check_unused(const struct run *run, struct error *error)
     if (checkpoint_newest(run->output.checkpoints, INT64_MAX) > 0)
         return error_set(error, "every checkpoint in %s is damaged: remove them to start again",
                          run->output.checkpoints);
+    if (history_is_foreign(out))
+        return error_set(error, "%s holds another program's metrics.jsonl: give another --out",
+                         out);
     return 0;
 }
 

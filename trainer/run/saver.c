@@ -92,7 +92,8 @@ void saver_collect(struct saver *saver, bool wait)
     if (!saver->busy || !(wait || saver->finished))
         return;
     pthread_join(saver->thread, NULL);
-    saver->busy = saver->finished = false;
+    saver->busy = false;
+    saver->finished = false;
     if (saver->result < 0)
         job_note(saver->run->job, "%s", saver->error.text);
 }

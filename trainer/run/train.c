@@ -297,7 +297,6 @@ int train(struct ddlora *job, ddlora_step_fn *on_step, void *context)
         saver_rescue(&loop.saver);
     }
     saver_collect(&loop.saver, true);
-    job->training = false;
     run_close(&loop.run);
     shares_free(&loop.shares);
     free(loop.chosen);
