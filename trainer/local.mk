@@ -72,6 +72,7 @@ trainer_cpu_ddlora_cpu_la_SOURCES = \
 	trainer/cpu/gloo_comm.cc trainer/cpu/gloo_comm.h \
 	trainer/cpu/linear.c trainer/cpu/linear.h \
 	trainer/cpu/product.c trainer/cpu/product.h \
+	trainer/cpu/quick.h \
 	trainer/cpu/rows.c trainer/cpu/rows.h
 # Without the last two flags, loops that compare floats or take roots are not vectorised.
 trainer_cpu_ddlora_cpu_la_CFLAGS = $(AM_CFLAGS) -fopenmp -fno-math-errno -fno-trapping-math

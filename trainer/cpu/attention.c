@@ -6,6 +6,7 @@
 
 #include <omp.h>
 
+#include "trainer/cpu/quick.h"
 #include "trainer/cpu/rows.h"
 
 enum { UNIT = 32, MAX_QUERIES = 128, MAX_KEYS = 256 };
@@ -217,8 +218,9 @@ ELEMENT void soften(enum element_type type, struct task *task, int first, int wi
         int viewer = first_viewer(task, first + key);
 #pragma omp simd
         for (int row = 0; row < height; row++) {
-            float share = kept_if(row >= viewer, element_exp((scores[row] - top[row]) * scale));
-            element_set(shares, type, row, share);
+            float share =
+                kept_if(row >= viewer, softmax_exp(type, (scores[row] - top[row]) * scale));
+            computed_set(shares, type, row, share);
             sum[row] += share;
         }
     }
@@ -303,9 +305,10 @@ ELEMENT void differentiate(enum element_type type, struct task *task, int first,
         int viewer = first_viewer(task, first + key);
 #pragma omp simd
         for (int row = 0; row < height; row++) {
-            float share = kept_if(row >= viewer, element_exp(scores[row] * scale - log_sums[row]));
-            element_set(shares, type, row, share);
-            element_set(share_slopes, type, row, share * (slopes[row] - means[row]) * scale);
+            float share =
+                kept_if(row >= viewer, softmax_exp(type, scores[row] * scale - log_sums[row]));
+            computed_set(shares, type, row, share);
+            computed_set(share_slopes, type, row, share * (slopes[row] - means[row]) * scale);
         }
     }
 }

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "trainer/cpu/quick.h"
+
 ELEMENT void convert(enum element_type from_type, enum element_type to_type, const void *from,
                      void *to, size_t count)
 {
@@ -53,7 +55,7 @@ ELEMENT void norm_forward(enum element_type type, int count, const void *x, cons
     float scale = 1 / sqrtf(squares / count + epsilon);
 #pragma omp simd
     for (int i = 0; i < count; i++)
-        element_set(y, type, i, element_get(x, type, i) * scale * weight[i]);
+        computed_set(y, type, i, element_get(x, type, i) * scale * weight[i]);
 }
 
 VECTORISED static void norm_forward_row(enum element_type type, int count, const void *x,
@@ -89,8 +91,8 @@ ELEMENT void norm_backward(enum element_type type, int count, const void *sum, c
     for (int i = 0; i < count; i++) {
         float normed = element_get(sum, type, i) * scale;
         float slope = scale * (element_get(dy, type, i) * weight[i] - normed * along);
-        element_set(d_sum, type, i, element_get(d_sum, type, i) + slope);
-        element_set(dy, type, i, normed * weight[i]);
+        computed_set(d_sum, type, i, element_get(d_sum, type, i) + slope);
+        computed_set(dy, type, i, normed * weight[i]);
     }
 }
 
@@ -116,8 +118,8 @@ ELEMENT void rope_at(enum element_type type, int i, void *firsts, void *seconds,
 {
     float first = element_get(firsts, type, i), second = element_get(seconds, type, i);
     rotate_pair(&first, &second, cosine, sine);
-    element_set(firsts, type, i, first);
-    element_set(seconds, type, i, second);
+    computed_set(firsts, type, i, first);
+    computed_set(seconds, type, i, second);
 }
 
 ELEMENT void rope(enum element_type type, void *row, int columns, int half, const float *table,
@@ -153,8 +155,8 @@ ELEMENT void swiglu_forward(enum element_type type, int count, const void *gates
     const char *ups = (const char *)gates + count * element_bytes(type);
 #pragma omp simd
     for (int i = 0; i < count; i++)
-        element_set(y, type, i,
-                    swiglu_value(element_get(gates, type, i), element_get(ups, type, i)));
+        computed_set(y, type, i,
+                     swiglu_value(element_get(gates, type, i), element_get(ups, type, i)));
 }
 
 VECTORISED static void swiglu_forward_row(enum element_type type, int count, const void *gates,
@@ -175,9 +177,9 @@ ELEMENT void swiglu_backward_at(enum element_type type, int i, void *gates, void
 {
     struct swiglu_gradient slopes = swiglu_slopes(
         element_get(gates, type, i), element_get(ups, type, i), element_get(dy, type, i));
-    element_set(gates, type, i, slopes.d_gate);
-    element_set(ups, type, i, slopes.d_up);
-    element_set(dy, type, i, slopes.value);
+    computed_set(gates, type, i, slopes.d_gate);
+    computed_set(ups, type, i, slopes.d_up);
+    computed_set(dy, type, i, slopes.value);
 }
 
 ELEMENT void swiglu_backward(enum element_type type, int count, void *gates, void *dy)
@@ -210,13 +212,14 @@ ELEMENT float cross_entropy(enum element_type type, int count, void *logits, int
         top = element_get(logits, type, i) > top ? element_get(logits, type, i) : top;
 #pragma omp simd reduction(+ : sum)
     for (int i = 0; i < count; i++)
-        sum += element_exp(element_get(logits, type, i) - top);
+        sum += softmax_exp(type, element_get(logits, type, i) - top);
     float log_sum = top + logf(sum), loss = log_sum - element_get(logits, type, target);
     if (backward) {
 #pragma omp simd
         for (int i = 0; i < count; i++)
-            element_set(logits, type, i, element_exp(element_get(logits, type, i) - log_sum));
-        element_set(logits, type, target, expm1f(-loss));
+            computed_set(logits, type, i,
+                         softmax_exp(type, element_get(logits, type, i) - log_sum));
+        computed_set(logits, type, target, expm1f(-loss));
     }
     return loss;
 }
