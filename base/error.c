@@ -36,8 +36,9 @@ void error_write_errno(struct error *error, const char *format, ...)
 
 void error_write_prefix(struct error *error, const char *format, ...)
 {
+    struct error cause = *error;
     va_list args;
     va_start(args, format);
-    compose(error, error->text, format, args);
+    compose(error, cause.text, format, args);
     va_end(args);
 }

@@ -9,7 +9,7 @@
 
 #include "base/buffer.h"
 #include "hostfiles/host_line.h"
-#include "hostfiles/lines.h"
+#include "hostfiles/text_file.h"
 
 #define BLANKS " \t"
 #define SPECIAL "$`\"\\"
@@ -90,7 +90,7 @@ static int read_line(void *context, char *line, int number, struct error *error)
 
 static int read_if_present(const char *path, struct strv *templates, struct error *error)
 {
-    return access(path, F_OK) == 0 ? lines_read(path, read_line, templates, error) : 0;
+    return access(path, F_OK) == 0 ? text_file_read(path, read_line, templates, error) : 0;
 }
 
 int deepspeed_env_read(struct strv *templates, struct error *error)
@@ -99,7 +99,7 @@ int deepspeed_env_read(struct strv *templates, struct error *error)
     if (!name || !*name)
         name = ".deepspeed_env";
     if (name[0] == '/')
-        return lines_read(name, read_line, templates, error);
+        return text_file_read(name, read_line, templates, error);
     char *in_home = xasprintf("%s/%s", home ? home : ".", name);
     int result = read_if_present(in_home, templates, error);
     free(in_home);

@@ -9,7 +9,7 @@
 #include "hostfiles/host_index.h"
 #include "hostfiles/host_line.h"
 #include "hostfiles/hostlist.h"
-#include "hostfiles/lines.h"
+#include "hostfiles/text_file.h"
 
 #define INCLUDE "#include"
 
@@ -176,7 +176,7 @@ static int include(struct loader *loader, const char *name, struct error *error)
     bool is_path = name[0] == '/' || text_starts_with(name, "./") || text_starts_with(name, "../");
     char *path = xasprintf("%.*s%s", slash && !is_path ? (int)(slash + 1 - outer) : 0, outer, name);
     loader->path = path;
-    int result = lines_read(path, read_line, loader, error);
+    int result = text_file_read(path, read_line, loader, error);
     loader->path = outer;
     free(path);
     return result;
@@ -205,7 +205,7 @@ int hosts_read_file(struct hosts *hosts, const char *path, struct error *error)
     size_t count_before = hosts->count;
     struct loader loader = loader_start(hosts);
     loader.path = path;
-    int result = lines_read(path, read_line, &loader, error);
+    int result = text_file_read(path, read_line, &loader, error);
     if (result == 0 && hosts->count == count_before)
         result = error_set(error, "%s names no hosts", path);
     if (result == 0 && loader.excluded.count) {

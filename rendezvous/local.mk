@@ -1,0 +1,8 @@
+noinst_LTLIBRARIES += rendezvous/libcontrol.la
+rendezvous_libcontrol_la_SOURCES = \
+	rendezvous/codec.c rendezvous/codec.h \
+	rendezvous/control.c rendezvous/control.h \
+	rendezvous/link.c rendezvous/link.h \
+	rendezvous/timer.c rendezvous/timer.h \
+	rendezvous/wire.c rendezvous/wire.h
+rendezvous_libcontrol_la_LIBADD = $(EVENT_LIBS) $(SODIUM_LIBS)

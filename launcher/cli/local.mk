@@ -1,0 +1,14 @@
+bin_PROGRAMS += launcher/cli/ddlaunch
+launcher_cli_ddlaunch_SOURCES = \
+	launcher/cli/flags.c launcher/cli/flags.h \
+	launcher/cli/jobs.c launcher/cli/jobs.h \
+	launcher/cli/main.c \
+	launcher/cli/settings.c launcher/cli/settings.h \
+	launcher/cli/settings_environment.c \
+	launcher/cli/settings_hosts.c \
+	launcher/cli/settings_rendezvous.c \
+	launcher/cli/status.c launcher/cli/status.h \
+	launcher/cli/viewer.c launcher/cli/viewer.h
+launcher_cli_ddlaunch_LDADD = launcher/keeper/libkeeper.la launcher/spawn/libspawn.la \
+	launcher/node/libnode.la $(core_libs)
+AM_CPPFLAGS += -DAGENT_FOLDER='"$(shell realpath -ms --relative-to="$(bindir)" "$(pkglibexecdir)")"'

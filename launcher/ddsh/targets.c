@@ -7,7 +7,7 @@
 #include "hostfiles/host_index.h"
 #include "hostfiles/host_line.h"
 #include "hostfiles/hostlist.h"
-#include "hostfiles/lines.h"
+#include "hostfiles/text_file.h"
 
 enum { INCLUDE_DEPTH_LIMIT = 16 };
 
@@ -90,7 +90,7 @@ static int line_cb(void *context, char *line, int number, struct error *error)
     int folder_length = slash && name[0] != '/' ? (int)(slash + 1 - reading->path) : 0;
     char *path = xasprintf("%.*s%s", folder_length, reading->path, name);
     struct file_reading inner = {reading->targets, path, reading->exclude, reading->depth + 1};
-    int result = lines_read(path, line_cb, &inner, error);
+    int result = text_file_read(path, line_cb, &inner, error);
     free(path);
     return result;
 }
@@ -98,7 +98,7 @@ static int line_cb(void *context, char *line, int number, struct error *error)
 static int add_file(struct targets *targets, const char *path, bool exclude, struct error *error)
 {
     path = strcmp(path, "-") == 0 ? "/dev/stdin" : path;
-    return lines_read(path, line_cb, &(struct file_reading){targets, path, exclude, 0}, error);
+    return text_file_read(path, line_cb, &(struct file_reading){targets, path, exclude, 0}, error);
 }
 
 int targets_add_file(struct targets *targets, const char *path, struct error *error)

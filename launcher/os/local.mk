@@ -3,6 +3,7 @@ launcher_os_libos_la_SOURCES = \
 	launcher/os/capture.c launcher/os/capture.h \
 	launcher/os/children.c launcher/os/children.h \
 	launcher/os/lines.c launcher/os/lines.h \
+	launcher/os/logfile.c launcher/os/logfile.h \
 	launcher/os/process.c launcher/os/process.h
 launcher_os_libos_la_LIBADD = $(EVENT_LIBS)
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -30,6 +31,15 @@ void process_init(void)
     if (!first_file_limit.rlim_max && getrlimit(RLIMIT_NOFILE, &first_file_limit) == 0)
         setrlimit(RLIMIT_NOFILE,
                   &(struct rlimit){first_file_limit.rlim_max, first_file_limit.rlim_max});
+}
+
+void process_rename(char **argv, const char *name)
+{
+    size_t first_size = strlen(argv[0]) + 1;
+    for (char **argument = argv; *argument; argument++)
+        memset(*argument, 0, strlen(*argument));
+    snprintf(argv[0], first_size, "%s", name);
+    prctl(PR_SET_NAME, name);
 }
 
 static bool is_executable(const char *path)

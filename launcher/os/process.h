@@ -31,6 +31,9 @@ pid_t process_fork(int (*body)(void *context), const struct process_options *opt
 char *process_find_program(const char *name, const char *path);
 /* The shell's view of a wait status: the exit code, or 128 + the signal. */
 int process_exit_code(int wait_status);
+/* Renames this process in ps, and overwrites `argv` to do so. A process that cleans up after
+ * another must not be hit by a pkill aimed at that one. */
+void process_rename(char **argv, const char *name);
 /* For main: keeps descriptors 0 to 2 occupied, ignores SIGPIPE, and allows all the open files that
  * the system does. */
 void process_init(void);

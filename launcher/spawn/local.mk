@@ -7,6 +7,7 @@ launcher_spawn_libspawn_la_SOURCES = \
 	launcher/spawn/deadline.c launcher/spawn/deadline.h \
 	launcher/spawn/direct.c launcher/spawn/direct.h \
 	launcher/spawn/known_hosts.c launcher/spawn/known_hosts.h \
+	launcher/spawn/local.c launcher/spawn/local.h \
 	launcher/spawn/openssh.c launcher/spawn/openssh.h \
 	launcher/spawn/pattern.c launcher/spawn/pattern.h \
 	launcher/spawn/piped.c launcher/spawn/piped.h \

@@ -3,10 +3,10 @@
 
 #include "base/error.h"
 
-enum { LINES_LIMIT_BYTES = 32 << 20 };
+enum { TEXT_FILE_LIMIT_BYTES = 32 << 20 };
 
 /* `line` has no line end, byte order mark or outer blanks, and may be changed. */
-typedef int lines_cb(void *context, char *line, int number, struct error *error);
+typedef int text_line_cb(void *context, char *line, int number, struct error *error);
 
 /* Stops at the callback's first failure, and puts the file and the line before its words. */
-int lines_read(const char *path, lines_cb *callback, void *context, struct error *error);
+int text_file_read(const char *path, text_line_cb *callback, void *context, struct error *error);

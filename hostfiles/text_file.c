@@ -1,4 +1,4 @@
-#include "hostfiles/lines.h"
+#include "hostfiles/text_file.h"
 
 #include <string.h>
 
@@ -18,10 +18,10 @@ static char *trim(char *line)
     return line;
 }
 
-int lines_read(const char *path, lines_cb *callback, void *context, struct error *error)
+int text_file_read(const char *path, text_line_cb *callback, void *context, struct error *error)
 {
     struct buffer text = {0};
-    int result = file_read(path, LINES_LIMIT_BYTES, &text, error);
+    int result = file_read(path, TEXT_FILE_LIMIT_BYTES, &text, error);
     if (result == 0 && strlen(text.data) != text.length)
         result = error_set(error, "%s is UTF-16 or binary: save it as UTF-8", path);
     char *next = text.data;

@@ -1,0 +1,19 @@
+/* The layout of a node's logs, which is torchrun's: ROOT/attempt_N/LOCAL_RANK/stdout.log */
+#pragma once
+
+#include "base/error.h"
+#include "launcher/core/job.h"
+
+/* Whether the user asked for the files, which may then be the only copy and must keep everything.
+ */
+bool log_folders_are_users(const struct job *job);
+/* `*root` is NULL if files are turned off. The caller frees both results. */
+int log_folders_make_root(const struct job *job, char **root, struct error *error);
+char *log_folders_make_rank(const char *root, int attempt, int local_rank);
+
+/* Copies a teed stream's matching lines to attempt_N/filtered_stdout.log. NULL if there are no
+ * filters; the other calls accept that. */
+struct log_filter *log_filter_create(const struct job *job, const char *rank_folder, int local_rank,
+                                     int stream);
+void log_filter_feed(struct log_filter *filter, const void *bytes, size_t length);
+void log_filter_destroy(struct log_filter *filter);

@@ -1,0 +1,234 @@
+#include "launcher/agent/prepare.h"
+
+#include <libgen.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "hostfiles/deepspeed.h"
+#include "launcher/agent/interfaces.h"
+#include "launcher/agent/setup.h"
+#include "launcher/core/rank_env.h"
+
+enum { CONF_LIMIT_BYTES = 1 << 20 };
+
+static const char *variable(const struct prepared *node, const char *name)
+{
+    const char *value = strv_getenv(&node->env, name);
+    return value && *value ? value : NULL;
+}
+
+static int enter_workdir(struct prepared *node, struct error *error)
+{
+    const char *wanted = node->job->workdir, *home = variable(node, "HOME");
+    bool is_in_home = home && (strcmp(wanted, "~") == 0 || text_starts_with(wanted, "~/"));
+    const char *path = is_in_home ? arena_printf(&node->arena, "%s%s", home, wanted + 1) : wanted;
+    if (chdir(path) < 0)
+        return error_errno(
+            error, "cannot enter the working directory %s (see --workdir and --sync)", path);
+    char *resolved = getcwd(NULL, 0);
+    node->workdir = arena_strdup(&node->arena, *path == '/' || !resolved ? path : resolved);
+    strv_setenv(&node->env, "PWD", "%s", node->workdir);
+    free(resolved);
+    return 0;
+}
+
+/* Those of the caller's folders that this node has go before its own, or after what --setup made.
+ */
+static void merge_path(struct prepared *node, bool callers_first)
+{
+    const char *own = variable(node, "PATH") ? variable(node, "PATH") : "";
+    struct strv all = {0}, merged = {0};
+    strv_split(&all, callers_first ? node->job->caller_path : own, ":");
+    strv_split(&all, callers_first ? own : node->job->caller_path, ":");
+    for (size_t i = 0; i < all.count; i++)
+        if (!strv_contains(&merged, all.items[i]) && access(all.items[i], X_OK) == 0)
+            strv_add(&merged, all.items[i]);
+    char *path = strv_join(&merged, ":");
+    if (*node->job->caller_path)
+        strv_setenv(&node->env, "PATH", "%s", path);
+    free(path);
+    strv_free(&merged);
+    strv_free(&all);
+}
+
+/* A cache may be yet to be made, so its parent is enough. An environment must be there. */
+static void take_places(struct prepared *node)
+{
+    for (size_t i = 0; i < node->job->place_env.count; i++) {
+        const char *assignment = node->job->place_env.items[i], *equals = strchr(assignment, '=');
+        char *folder = arena_strdup(&node->arena, equals ? equals + 1 : "");
+        bool is_python = text_starts_with(assignment, "VIRTUAL_ENV=") ||
+                         text_starts_with(assignment, "CONDA_PREFIX=");
+        if (is_python ? !*node->job->setup && access(folder, X_OK) == 0
+                      : !variable(node, assignment) &&
+                            (access(folder, X_OK) == 0 || access(dirname(folder), W_OK) == 0))
+            strv_putenv(&node->env, assignment);
+    }
+}
+
+static void put_all(struct strv *env, const struct strv *assignments)
+{
+    for (size_t i = 0; i < assignments->count; i++)
+        strv_putenv(env, assignments->items[i]);
+}
+
+/* The first file that sets a name wins, as in NCCL. */
+static void read_nccl_conf(struct prepared *node)
+{
+    const char *own = variable(node, "NCCL_CONF_FILE"), *home = variable(node, "HOME");
+    const char *paths[] = {own ? own
+                               : arena_printf(&node->arena, "%s/.nccl.conf", home ? home : ""),
+                           "/etc/nccl.conf"};
+    for (size_t i = 0; i < COUNT_OF(paths); i++) {
+        struct buffer text = {0};
+        struct error unused;
+        if (file_read(paths[i], CONF_LIMIT_BYTES, &text, &unused) == 0)
+            strv_split(&node->nccl_conf, buffer_text(&text), "\r\n");
+        buffer_free(&text);
+    }
+}
+
+static int apply_interface_settings(struct prepared *node, struct error *error)
+{
+    const struct job *job = node->job;
+    if (*job->iface) {
+        const char *exact = arena_printf(&node->arena, "=%s", job->iface);
+        if (interfaces_restrict(&node->info, exact, error) < 0)
+            return error_set(error, "iface=%s %s", job->iface, error->text);
+        /* The host file speaks for this job, and so outranks the node's own settings. */
+        if (!strv_getenv(&job->given_env, "NCCL_SOCKET_IFNAME"))
+            strv_setenv(&node->env, "NCCL_SOCKET_IFNAME", "%s", exact);
+        if (!strv_getenv(&job->given_env, "GLOO_SOCKET_IFNAME"))
+            strv_setenv(&node->env, "GLOO_SOCKET_IFNAME", "%s", job->iface);
+        return 0;
+    }
+    const char *nccl = rank_env_nccl_settings(&node->env, &node->nccl_conf).socket_ifname;
+    const char *gloo = variable(node, "GLOO_SOCKET_IFNAME");
+    if (!nccl && !gloo)
+        return 0;
+    if (interfaces_restrict(&node->info, nccl ? nccl : arena_printf(&node->arena, "=%s", gloo),
+                            error) < 0)
+        session_say(node->session, CHANNEL_NODE_NOTICE, "%s_SOCKET_IFNAME=%s %s",
+                    nccl ? "NCCL" : "GLOO", nccl ? nccl : gloo, error->text);
+    return 0;
+}
+
+static int count_cpus(void)
+{
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : SLOT_LIMIT;
+}
+
+static int count_slots(struct prepared *node, struct error *error)
+{
+    int rule = node->job->slots, gpus = (int)node->gpus.count;
+    if (rule > 0)
+        return rule;
+    if (rule != SLOTS_CPUS && *node->gpus.problem)
+        return error_set(error, "cannot count the GPUs (%s); slots= or --nproc-per-node can say",
+                         node->gpus.problem);
+    if (rule == SLOTS_GPUS && !gpus)
+        return error_set(error, "--nproc-per-node gpu, but no GPU is visible");
+    if (rule == SLOTS_CPUS || (rule == SLOTS_GPUS_OR_CPUS && !gpus))
+        return count_cpus();
+    return gpus ? gpus : 1;
+}
+
+/* CUDA's own order is fastest first. A user's own list is in whichever order the user has. */
+static int choose_gpus(struct prepared *node, struct error *error)
+{
+    const char *listed = node->job->gpus;
+    size_t installed = node->gpus.count;
+    if (*listed || (installed && !strv_getenv(&node->env, "CUDA_VISIBLE_DEVICES") &&
+                    !variable(node, "CUDA_DEVICE_ORDER")))
+        strv_setenv(&node->env, "CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+    if (*listed)
+        strv_setenv(&node->env, "CUDA_VISIBLE_DEVICES", "%s", listed);
+    gpus_keep_visible(&node->gpus, strv_getenv(&node->env, "CUDA_VISIBLE_DEVICES"));
+    size_t wanted = *listed != '\0';
+    for (const char *next = listed; (next = strchr(next, ',')); next++)
+        wanted++;
+    if (node->gpus.count < wanted && !*node->gpus.problem)
+        return error_set(error, "gpus=%s, but the node has %zu GPUs", listed, installed);
+    node->info.has_gpus = node->gpus.count > 0;
+    node->info.has_nvswitch = node->gpus.has_nvswitch;
+    return 0;
+}
+
+static int inspect(struct prepared *node, struct error *error)
+{
+    const struct job *job = node->job;
+    read_nccl_conf(node);
+    if (choose_gpus(node, error) < 0 || (node->info.slots = count_slots(node, error)) < 0 ||
+        program_resolve(job, &node->env, &node->program, error) < 0 ||
+        interfaces_discover(&node->info, &node->arena, error) < 0 ||
+        apply_interface_settings(node, error) < 0)
+        return -1;
+    const char *python = node->program.argv.items[0];
+    if (node->program.is_python && *job->caller_python && !*job->setup &&
+        !variable(node, "PYTHON_EXEC") && strcmp(python, job->caller_python) != 0)
+        session_say(node->session, CHANNEL_NODE_NOTICE,
+                    "using %s, not your %s; --setup can choose another Python", python,
+                    job->caller_python);
+    node->info.script = node->program.script;
+    node->info.name = job->host;
+    node->info.is_spare = job->is_spare;
+    node->info.min_nodes = job->policy.min_nodes;
+    node->info.max_nodes = job->policy.max_nodes;
+    return 0;
+}
+
+static void gpus_listed_cb(void *context, struct gpu_list list)
+{
+    struct prepared *node = context;
+    struct error error;
+    node->gpus = list;
+    node->callback(node->context, inspect(node, &error) < 0 ? error.text : NULL);
+}
+
+static void setup_done_cb(void *context, const char *failure)
+{
+    struct prepared *node = context;
+    if (failure) {
+        node->callback(node->context, failure);
+        return;
+    }
+    strv_setenv(&node->env, "PWD", "%s", node->workdir);
+    merge_path(node, !*node->job->setup);
+    deepspeed_env_apply(&node->job->template_env, &node->env);
+    put_all(&node->env, &node->job->given_env);
+    gpus_query(node->children, &node->env, gpus_listed_cb, node);
+}
+
+void prepare_node(struct prepared *node, struct children *children, struct session *session,
+                  const struct job *job, prepare_cb *callback, void *context)
+{
+    *node = (struct prepared){.children = children,
+                              .session = session,
+                              .job = job,
+                              .callback = callback,
+                              .context = context};
+    struct error error;
+    strv_add_all(&node->env, environ);
+    take_places(node);
+    put_all(&node->env, &job->carried_env);
+    put_all(&node->env, &job->given_env);
+    if (enter_workdir(node, &error) < 0)
+        callback(context, error.text);
+    else if (*job->setup)
+        setup_run(children, job->setup, &node->env, setup_done_cb, node);
+    else
+        setup_done_cb(node, NULL);
+}
+
+void prepared_free(struct prepared *node)
+{
+    strv_free(&node->env);
+    strv_free(&node->nccl_conf);
+    strv_free(&node->program.argv);
+    gpus_free(&node->gpus);
+    arena_free(&node->arena);
+}

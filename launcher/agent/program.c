@@ -1,0 +1,121 @@
+#include "launcher/agent/program.h"
+
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "launcher/os/process.h"
+
+enum { SCRIPT_LIMIT_BYTES = 16 << 20, HEAD_BYTES = 256 };
+
+/* The first line of a file, or "". The caller frees it. */
+static char *read_head(const char *path)
+{
+    struct buffer head = {0};
+    struct error unused; /* most files are past this limit, and the start is there all the same */
+    file_read(path, HEAD_BYTES, &head, &unused);
+    buffer_truncate(&head, strcspn(buffer_text(&head), "\n"));
+    return buffer_take(&head);
+}
+
+static bool wants_python(const struct job *job)
+{
+    const char *name = job->command.items[0];
+    if (job->run_mode == RUN_PROGRAM || job->run_mode == RUN_MODULE)
+        return job->run_mode == RUN_MODULE;
+    if (text_ends_with(name, ".py"))
+        return true;
+    if (job->run_mode == RUN_BY_NAME || access(name, F_OK) < 0)
+        return false;
+    char *head = read_head(name);
+    bool is_other = text_starts_with(head, "\177ELF") ||
+                    (text_starts_with(head, "#!") && !strstr(head, "python"));
+    free(head);
+    return !is_other;
+}
+
+static void hash_script(const char *path, struct token *hash)
+{
+    struct buffer text = {0};
+    struct error unused;
+    if (file_read(path, SCRIPT_LIMIT_BYTES, &text, &unused) == 0)
+        crypto_generichash(hash->bytes, sizeof hash->bytes, (uint8_t *)text.data, text.length, NULL,
+                           0);
+    buffer_free(&text);
+}
+
+static int resolve_python(const struct job *job, const struct strv *env, struct program *program,
+                          struct error *error)
+{
+    const char *name = job->command.items[0], *chosen = strv_getenv(env, "PYTHON_EXEC");
+    const char *path = strv_getenv(env, "PATH");
+    char *python = process_find_program(chosen ? chosen : "python3", path);
+    if (!python && !chosen)
+        python = process_find_program("python", path);
+    if (!python)
+        return error_set(error, "cannot find %s; --setup 'conda activate NAME' can provide it",
+                         chosen ? chosen : "python3");
+    strv_take(&program->argv, python);
+    strv_add(&program->argv, "-u");
+    if (job->run_mode == RUN_MODULE)
+        strv_add(&program->argv, "-m");
+    else if (access(name, R_OK) < 0)
+        return error_errno(error, "cannot read %s in %s", name, strv_getenv(env, "PWD"));
+    else
+        hash_script(name, &program->script);
+    strv_add(&program->argv, name);
+    return 0;
+}
+
+static int resolve_executable(const struct job *job, const struct strv *env,
+                              struct program *program, struct error *error)
+{
+    const char *name = job->command.items[0];
+    char *found = process_find_program(name, strv_getenv(env, "PATH"));
+    bool is_on_path = found && !strchr(name, '/');
+    if (!found)
+        found = process_find_program(name, ".");
+    if (!found && access(name, F_OK) == 0)
+        return error_set(error, "%s is not executable", name);
+    if (!found && strcmp(name, "ddtrain") == 0)
+        return error_set(error, "cannot find ddtrain: install ddlaunch on the node too, or on a "
+                                "disk that it shares, so that ddtrain is on the PATH there");
+    if (!found)
+        return error_set(error, "cannot find %s, on the PATH or in %s", name,
+                         strv_getenv(env, "PWD"));
+    /* An installed command's first line names its own machine's interpreter. */
+    char *head = is_on_path ? NULL : read_head(found);
+    if (head && text_starts_with(head, "#!"))
+        hash_script(found, &program->script);
+    strv_add(&program->argv, is_on_path ? name : found);
+    free(head);
+    free(found);
+    return 0;
+}
+
+int program_resolve(const struct job *job, const struct strv *env, struct program *program,
+                    struct error *error)
+{
+    program->is_python = wants_python(job);
+    if ((program->is_python ? resolve_python : resolve_executable)(job, env, program, error) < 0)
+        return -1;
+    strv_add_all(&program->argv, job->command.items + 1);
+    return 0;
+}
+
+void program_arguments(const struct program *program, const struct job *job, int local_rank,
+                       struct strv *argv)
+{
+    static const char MACRO[] = "${local_rank}";
+    for (size_t i = 0; i < program->argv.count; i++) {
+        struct buffer text = {0};
+        const char *rest = program->argv.items[i];
+        for (const char *at; job->replaces_macros && (at = strstr(rest, MACRO));
+             rest = at + strlen(MACRO))
+            buffer_printf(&text, "%.*s%d", (int)(at - rest), rest, local_rank);
+        buffer_add_text(&text, rest);
+        strv_take(argv, buffer_take(&text));
+    }
+}

@@ -1,0 +1,214 @@
+#include "launcher/cli/flags.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/number.h"
+
+static const struct {
+    const char *name;
+    char letter;
+    const char *value; /* NULL for a switch */
+    const char *help;  /* NULL if it is there for torchrun's sake alone */
+} FLAGS[FLAG_COUNT] = {
+    [FLAG_HOSTFILE] = {"hostfile", 'H', "FILE", "run on the hosts in FILE, over ssh"},
+    [FLAG_HOSTS] = {"hosts", 'w', "LIST", "run on these hosts, as in node[1-4]"},
+    [FLAG_EXCLUDE_HOSTS] = {"exclude-hosts", 'x', "LIST", "leave these hosts out"},
+    [FLAG_INCLUDE] = {"include", 0, "HOST:GPUS@...", "DeepSpeed's way to choose hosts and GPUs"},
+    [FLAG_EXCLUDE] = {"exclude", 0, "HOST:GPUS@...", "and to leave them out"},
+    [FLAG_ENV] = {"env", 0, "NAME[=VALUE]", "give ranks a variable; yours, if no value"},
+    [FLAG_SETUP] = {"setup", 0, "COMMAND", "run this first, as in 'conda activate x'"},
+    [FLAG_WORKDIR] = {"workdir", 0, "DIR", "work there (default: the current path)"},
+    [FLAG_SPARES] = {"spares", 0, "N", "keep the last N hosts to replace lost ones"},
+    [FLAG_NODE_TIMEOUT] = {"node-timeout", 0, "S", "give up a host this long silent (30)"},
+    [FLAG_CONNECT_TIMEOUT] = {"connect-timeout", 0, "S", "for each ssh login (15)"},
+    [FLAG_FANOUT] = {"fanout", 0, "N", "ssh logins in flight (64)"},
+    [FLAG_STORE] = {"store", 0, "agent|rank0", "who hosts PyTorch's store (agent)"},
+    [FLAG_NAME] = {"name", 0, "JOB", "for status, attach, logs and stop"},
+    [FLAG_DETACH] = {"detach", 0, NULL, "return once the ranks are running"},
+    [FLAG_DRY_RUN] = {"dry-run", 0, NULL, "print what each node would run"},
+    [FLAG_VERSION] = {"version", 0, NULL, "print the version"},
+    [FLAG_HELP] = {"help", 'h', NULL, "print this"},
+
+    [FLAG_NPROC_PER_NODE] = {"nproc-per-node", 0, "N", "ranks on each node, or gpu, cpu or auto"},
+    [FLAG_NNODES] = {"nnodes", 0, "N|MIN:MAX", "how many nodes the job needs and can use"},
+    [FLAG_MAX_RESTARTS] = {"max-restarts", 0, "N", "start the job again after a failure (0)"},
+    [FLAG_SHUTDOWN_TIMEOUT] = {"shutdown-timeout", 0, "S", "between SIGTERM and SIGKILL (30)"},
+    [FLAG_MODULE] = {"module", 'm', NULL, "the program is a Python module"},
+    [FLAG_NO_PYTHON] = {"no-python", 0, NULL, "execute the program as it is"},
+    [FLAG_RUN_PATH] = {"run-path", 0, NULL, NULL},
+    [FLAG_STANDALONE] = {"standalone", 0, NULL, "one node, on a free port"},
+    [FLAG_RDZV_BACKEND] = {"rdzv-backend", 0, "static|c10d", "with a command on each node"},
+    [FLAG_RDZV_ENDPOINT] = {"rdzv-endpoint", 0, "HOST[:PORT]", "where those nodes meet"},
+    [FLAG_RDZV_ID] = {"rdzv-id", 0, "ID", "the same on all of a job's nodes"},
+    [FLAG_RDZV_CONF] = {"rdzv-conf", 0, "KEY=VALUE,...",
+                        "join_timeout, last_call_timeout, is_host"},
+    [FLAG_NODE_RANK] = {"node-rank", 0, "N", "this node's place, with the static backend"},
+    [FLAG_MASTER_ADDR] = {"master-addr", 0, "HOST", "node 0, with the static backend"},
+    [FLAG_MASTER_PORT] = {"master-port", 0, "PORT", "its port"},
+    [FLAG_LOCAL_ADDR] = {"local-addr", 0, "HOST", "use the interface that has this address"},
+    [FLAG_ROLE] = {"role", 0, "NAME", "ROLE_NAME"},
+    [FLAG_LOG_DIR] = {"log-dir", 0, "DIR", "keep the ranks' files there, on each node"},
+    [FLAG_REDIRECTS] = {"redirects", 'r', "0-3", "to files alone: 1 stdout, 2 stderr, 3 both"},
+    [FLAG_TEE] = {"tee", 't', "0-3", "to files and the console"},
+    [FLAG_LOCAL_RANKS_FILTER] = {"local-ranks-filter", 0, "N,...", "show only these local ranks"},
+    [FLAG_STDOUT_FILTERS] = {"duplicate-stdout-filters", 0, "TEXT,...", NULL},
+    [FLAG_STDERR_FILTERS] = {"duplicate-stderr-filters", 0, "TEXT,...", NULL},
+    [FLAG_NUMA_BINDING] = {"numa-binding", 0, "MODE",
+                           "node, socket, exclusive, core-complex, none"},
+    [FLAG_VIRTUAL_LOCAL_RANK] = {"virtual-local-rank", 0, NULL, "each rank sees only its own GPU"},
+    [FLAG_SIGNALS_TO_HANDLE] = {"signals-to-handle", 0, "LIST", NULL},
+    [FLAG_MONITOR_INTERVAL] = {"monitor-interval", 0, "S", NULL},
+    [FLAG_START_METHOD] = {"start-method", 0, "METHOD", NULL},
+    [FLAG_EVENT_LOG_HANDLER] = {"event-log-handler", 0, "NAME", NULL},
+    [FLAG_LOGS_SPECS] = {"logs-specs", 0, "NAME", NULL},
+};
+
+const char *flags_name(enum flag flag)
+{
+    return FLAGS[flag].name;
+}
+
+/* An abbreviation that torchrun accepts keeps its meaning, so its flags are tried by themselves. */
+static int find_long(const char *name, struct error *error)
+{
+    int found = -1;
+    for (int flag = 0; flag < FLAG_COUNT; flag++)
+        if (strcmp(FLAGS[flag].name, name) == 0)
+            return flag;
+    for (int flag = FLAG_COUNT - 1; flag >= 0; flag--) {
+        if (found >= FIRST_TORCHRUN_FLAG && flag < FIRST_TORCHRUN_FLAG)
+            break;
+        if (!text_starts_with(FLAGS[flag].name, name))
+            continue;
+        if (found >= 0)
+            return error_set(error, "--%s could be --%s or --%s", name, FLAGS[flag].name,
+                             FLAGS[found].name);
+        found = flag;
+    }
+    return found >= 0 ? found : error_set(error, "there is no flag --%s", name);
+}
+
+/* Also finds the value, if it is in the same word. */
+static int find_flag(const char *word, const char **value, struct error *error)
+{
+    if (word[1] != '-') {
+        *value = word[2] ? word + 2 + (word[2] == '=') : NULL;
+        for (int flag = 0; flag < FLAG_COUNT; flag++)
+            if (FLAGS[flag].letter == word[1])
+                return flag;
+        return error_set(error, "there is no flag -%c", word[1]);
+    }
+    size_t length = strcspn(word + 2, "=");
+    char *name = xstrndup(word + 2, length);
+    for (char *underscore = name; (underscore = strchr(underscore, '_'));)
+        *underscore = '-';
+    *value = word[2 + length] ? word + 3 + length : NULL;
+    int flag = find_long(name, error);
+    free(name);
+    return flag;
+}
+
+static int read_default(struct flags *flags, enum flag flag, struct error *error)
+{
+    char *name = xasprintf("PET_%s", FLAGS[flag].name);
+    for (char *next = name; *next; next++)
+        *next = *next == '-' ? '_' : (char)toupper(*next);
+    const char *value = getenv(name);
+    int64_t is_on = 1;
+    int result = 0;
+    if (value && !FLAGS[flag].value &&
+        number_parse_int(value, INT32_MIN, INT32_MAX, &is_on, error) < 0)
+        result = error_prefix(error, "%s", name);
+    else if (value && is_on)
+        strv_add(&flags->values[flag], FLAGS[flag].value ? value : "");
+    free(name);
+    return result;
+}
+
+int flags_parse(struct flags *flags, int argc, char **argv, struct error *error)
+{
+    int at = 1;
+    for (; at < argc && argv[at][0] == '-' && argv[at][1]; at++) {
+        if (strcmp(argv[at], "--") == 0) {
+            at++;
+            break;
+        }
+        const char *value;
+        int flag = find_flag(argv[at], &value, error);
+        if (flag < 0)
+            return -1;
+        if (!FLAGS[flag].value && value)
+            return error_set(error, "--%s takes no value", FLAGS[flag].name);
+        if (FLAGS[flag].value && !value && ++at == argc)
+            return error_set(error, "--%s needs a value: %s", FLAGS[flag].name, FLAGS[flag].value);
+        strv_add(&flags->values[flag], !FLAGS[flag].value ? "" : value ? value : argv[at]);
+    }
+    strv_add_all(&flags->command, argv + at);
+    for (int flag = FIRST_TORCHRUN_FLAG; flag < FLAG_COUNT; flag++)
+        if (!flags->values[flag].count && flag != FLAG_LOGS_SPECS && flag != FLAG_NUMA_BINDING &&
+            read_default(flags, flag, error) < 0)
+            return -1;
+    return 0;
+}
+
+void flags_free(struct flags *flags)
+{
+    for (int flag = 0; flag < FLAG_COUNT; flag++)
+        strv_free(&flags->values[flag]);
+    strv_free(&flags->command);
+}
+
+const char *flags_get(const struct flags *flags, enum flag flag)
+{
+    const struct strv *values = &flags->values[flag];
+    return values->count ? values->items[values->count - 1] : NULL;
+}
+
+int flags_get_int(const struct flags *flags, enum flag flag, int min, int max, int *value,
+                  struct error *error)
+{
+    const char *text = flags_get(flags, flag);
+    int64_t parsed = *value;
+    if (text && number_parse_int(text, min, max, &parsed, error) < 0)
+        return error_prefix(error, "--%s", FLAGS[flag].name);
+    *value = (int)parsed;
+    return 0;
+}
+
+int flags_get_duration(const struct flags *flags, enum flag flag, int64_t *value_ms,
+                       struct error *error)
+{
+    const char *text = flags_get(flags, flag);
+    if (text && number_parse_duration_ms(text, value_ms, error) < 0)
+        return error_prefix(error, "--%s", FLAGS[flag].name);
+    return 0;
+}
+
+void flags_print_help(FILE *out)
+{
+    fputs("Usage: ddlaunch [FLAG...] PROGRAM [ARGUMENT...]\n"
+          "       ddlaunch status [--json] [JOB]\n"
+          "       ddlaunch attach|logs|stop JOB\n"
+          "\n"
+          "Starts a training job on one machine or on many.\n"
+          "\n"
+          "  ddlaunch -H hosts train.py --lr 1e-4\n"
+          "  ddlaunch -w 'gpu[1-4]' --max-restarts 3 --detach --name run1 train.py\n"
+          "  ddlaunch --nproc-per-node 8 train.py\n"
+          "  ddlaunch --nnodes 2 --nproc-per-node 8 --rdzv-backend c10d \\\n"
+          "           --rdzv-endpoint gpu1:29400 train.py        # on each node\n",
+          out);
+    for (int flag = 0; flag < FLAG_COUNT; flag++) {
+        if (flag == 0 || flag == FIRST_TORCHRUN_FLAG)
+            fputs(flag ? "\nAs in torchrun:\n" : "\n", out);
+        char *left =
+            xasprintf("%c%c%c --%s %s", FLAGS[flag].letter ? '-' : ' ',
+                      FLAGS[flag].letter ? FLAGS[flag].letter : ' ', FLAGS[flag].letter ? ',' : ' ',
+                      FLAGS[flag].name, FLAGS[flag].value ? FLAGS[flag].value : "");
+        if (FLAGS[flag].help)
+            fprintf(out, " %-32s %s\n", left, FLAGS[flag].help);
+        free(left);
+    }
+}

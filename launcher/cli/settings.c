@@ -1,0 +1,262 @@
+#include "launcher/cli/settings.h"
+
+#include <libgen.h>
+#include <limits.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/number.h"
+#include "launcher/core/streams.h"
+#include "launcher/node/binding.h"
+
+enum { NAME_LIMIT = 48, LABEL_COLUMNS = 8 };
+
+static const char NAME_CHARACTERS[] =
+    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
+
+int settings_node_range(const struct flags *flags, struct policy *policy, struct error *error)
+{
+    const char *range = flags_get(flags, FLAG_NNODES);
+    if (!range)
+        return 0;
+    char *low = xstrndup(range, strcspn(range, ":"));
+    const char *high = strchr(range, ':') ? strchr(range, ':') + 1 : low;
+    int64_t min = 0, max = 0;
+    int result = number_parse_int(low, 1, NODE_LIMIT, &min, error) < 0 ||
+                         number_parse_int(high, min, NODE_LIMIT, &max, error) < 0
+                     ? error_prefix(error, "--nnodes")
+                     : 0;
+    free(low);
+    policy->min_nodes = (int)min;
+    policy->max_nodes = (int)max;
+    return result;
+}
+
+static int set_name(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    const char *name = flags_get(flags, FLAG_NAME);
+    if (name && (!*name || *name == '-' || name[strspn(name, NAME_CHARACTERS)] ||
+                 strlen(name) > NAME_LIMIT))
+        return error_set(error, "--name takes up to %d letters, digits and _ - . ", NAME_LIMIT);
+    const char *program = flags->command.items[0], *slash = strrchr(program, '/');
+    const char *stem = slash ? slash + 1 : program;
+    size_t length = strspn(stem, NAME_CHARACTERS);
+    if (length > strcspn(stem, "."))
+        length = strcspn(stem, ".");
+    if (length > NAME_LIMIT / 2 || *stem == '-')
+        length = 0;
+    launch->name = name ? name
+                        : arena_printf(&launch->arena, "%.*s-%06x", length ? (int)length : 3,
+                                       length ? stem : "job", randombytes_uniform(1 << 24));
+    return 0;
+}
+
+static int set_slots(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    static const struct {
+        const char *name;
+        int rule;
+    } rules[] = {{"gpu", SLOTS_GPUS}, {"cpu", SLOTS_CPUS}, {"auto", SLOTS_GPUS_OR_CPUS}};
+    const char *text = flags_get(flags, FLAG_NPROC_PER_NODE);
+    launch->slots_are_given = text != NULL;
+    launch->job.slots = launch->acts_as_torchrun ? 1 : SLOTS_GPUS_OR_ONE;
+    for (size_t i = 0; text && i < COUNT_OF(rules); i++)
+        if (strcmp(text, rules[i].name) == 0) {
+            launch->job.slots = rules[i].rule;
+            return 0;
+        }
+    if (text && strcmp(text, "xpu") == 0)
+        return error_set(error, "--nproc-per-node xpu is not supported: give the number");
+    return flags_get_int(flags, FLAG_NPROC_PER_NODE, 1, SLOT_LIMIT, &launch->job.slots, error);
+}
+
+static int set_program(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    struct job *job = &launch->job;
+    bool is_module = flags_get(flags, FLAG_MODULE), is_program = flags_get(flags, FLAG_NO_PYTHON);
+    if (flags_get(flags, FLAG_RUN_PATH))
+        job->run_mode = RUN_SCRIPT;
+    else if (is_module && is_program)
+        return error_set(error, "--module and --no-python cannot go together");
+    else
+        job->run_mode = is_module                  ? RUN_MODULE
+                        : is_program               ? RUN_PROGRAM
+                        : launch->acts_as_torchrun ? RUN_SCRIPT
+                                                   : RUN_BY_NAME;
+    job->command = flags->command;
+    job->replaces_macros = launch->acts_as_torchrun;
+    job->has_virtual_local_rank = flags_get(flags, FLAG_VIRTUAL_LOCAL_RANK);
+    job->setup = flags_get(flags, FLAG_SETUP);
+    job->workdir = flags_get(flags, FLAG_WORKDIR);
+    /* The path as the user knows it: the one without links may not exist on other machines. */
+    char *here = job->workdir ? NULL : get_current_dir_name();
+    if (!job->workdir && !(job->workdir = arena_strdup(&launch->arena, here)))
+        return error_errno(error, "cannot tell the current directory");
+    free(here);
+    return 0;
+}
+
+/* ",," is a comma in the text. */
+static void split_filters(const char *list, struct strv *filters)
+{
+    struct buffer filter = {0};
+    for (const char *next = list; next; next = *next ? next + 1 : NULL) {
+        if (*next && (*next != ',' || next[1] == ',')) {
+            buffer_add(&filter, next, 1);
+            next += *next == ',';
+        } else if (filter.length) {
+            strv_take(filters, buffer_take(&filter));
+        }
+    }
+}
+
+static int set_logs(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    struct job *job = &launch->job;
+    job->log_dir = flags_get(flags, FLAG_LOG_DIR);
+    job->redirects = flags_get(flags, FLAG_REDIRECTS);
+    job->tee = flags_get(flags, FLAG_TEE);
+    job->shown_ranks = flags_get(flags, FLAG_LOCAL_RANKS_FILTER);
+    if (streams_named(job->redirects, 0, error) < 0)
+        return error_prefix(error, "--redirects");
+    if (streams_named(job->tee, 0, error) < 0)
+        return error_prefix(error, "--tee");
+    if (streams_rank_is_listed(job->shown_ranks, 0, error) < 0)
+        return error_prefix(error, "--local-ranks-filter");
+    split_filters(flags_get(flags, FLAG_STDOUT_FILTERS), &job->stdout_filters);
+    split_filters(flags_get(flags, FLAG_STDERR_FILTERS), &job->stderr_filters);
+    launch->tee_prefix = getenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+    if (!launch->tee_prefix)
+        launch->tee_prefix = "[${role_name}${local_rank}]:";
+    return 0;
+}
+
+static void set_terminal(struct launch *launch)
+{
+    struct winsize size = {0};
+    size_t label_columns = 0;
+    for (size_t i = 0; i < launch->hosts.count; i++)
+        if (strlen(launch->hosts.items[i].name) + LABEL_COLUMNS > label_columns)
+            label_columns = strlen(launch->hosts.items[i].name) + LABEL_COLUMNS;
+    launch->job.has_terminal = !launch->detaches && ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0;
+    size_t columns = size.ws_col ? size.ws_col : 80;
+    launch->job.terminal_columns =
+        (int)(columns > 2 * label_columns ? columns - label_columns : columns / 2);
+    launch->stdout_is_terminal = isatty(STDOUT_FILENO);
+}
+
+static int check_choice(const struct flags *flags, enum flag flag, const char *choices,
+                        struct error *error)
+{
+    const char *value = flags_get(flags, flag);
+    struct strv known = {0};
+    strv_split(&known, choices, ", ");
+    bool is_known = !value || strv_contains(&known, value);
+    strv_free(&known);
+    return is_known ? 0
+                    : error_set(error, "--%s %s is not supported; ddlaunch has: %s",
+                                flags_name(flag), value, choices);
+}
+
+/* Exits are seen at once, and ranks are always new processes, so some of these have nothing to do.
+ */
+static int check_choices(const struct flags *flags, struct job *job, struct error *error)
+{
+    int64_t unused_ms;
+    if (check_choice(flags, FLAG_STORE, "agent, rank0", error) < 0 ||
+        check_choice(flags, FLAG_START_METHOD, "spawn, fork, forkserver", error) < 0 ||
+        check_choice(flags, FLAG_EVENT_LOG_HANDLER, "null", error) < 0 ||
+        check_choice(flags, FLAG_LOGS_SPECS, "default", error) < 0 ||
+        flags_get_duration(flags, FLAG_MONITOR_INTERVAL, &unused_ms, error) < 0)
+        return -1;
+    job->numa_binding = flags_get(flags, FLAG_NUMA_BINDING);
+    if (job->numa_binding && !binding_mode_is_known(job->numa_binding))
+        return error_set(error, "--numa-binding is node, socket, exclusive, core-complex or none");
+    const char *store = flags_get(flags, FLAG_STORE);
+    const char *unshared = getenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE");
+    job->rank0_hosts_store = store ? strcmp(store, "rank0") == 0 : unshared && *unshared == '1';
+    job->role = flags_get(flags, FLAG_ROLE) ? flags_get(flags, FLAG_ROLE) : "default";
+    job->handled_signals = flags_get(flags, FLAG_SIGNALS_TO_HANDLE);
+    if (!job->handled_signals)
+        job->handled_signals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
+    return 0;
+}
+
+static int set_limits(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    struct job *job = &launch->job;
+    const char *shutdown = getenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+    if (shutdown && number_parse_duration_ms(shutdown, &job->shutdown_timeout_ms, error) < 0)
+        return error_prefix(error, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+    if (flags_get_duration(flags, FLAG_SHUTDOWN_TIMEOUT, &job->shutdown_timeout_ms, error) < 0 ||
+        flags_get_duration(flags, FLAG_NODE_TIMEOUT, &job->policy.node_timeout_ms, error) < 0 ||
+        flags_get_duration(flags, FLAG_CONNECT_TIMEOUT, &launch->connect_timeout_ms, error) < 0 ||
+        flags_get_int(flags, FLAG_FANOUT, 1, NODE_LIMIT, &launch->ssh_window, error) < 0)
+        return -1;
+    return flags_get_int(flags, FLAG_MAX_RESTARTS, 0, INT_MAX / 4, &job->policy.max_restarts,
+                         error);
+}
+
+/* The agent lies at a fixed place from this program, so that an installation can be moved. */
+static int find_agent(struct launch *launch, struct error *error)
+{
+    char *self = realpath("/proc/self/exe", NULL);
+    if (!self)
+        return error_errno(error, "cannot find ddlaunch's own file");
+    launch->home = arena_strdup(&launch->arena, dirname(self));
+    launch->agent_path = arena_printf(&launch->arena, "%s/%s/ddagent", launch->home, AGENT_FOLDER);
+    free(self);
+    return access(launch->agent_path, X_OK) == 0
+               ? 0
+               : error_errno(error, "cannot run %s (has `make install` been run?)",
+                             launch->agent_path);
+}
+
+int settings_make(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    *launch = (struct launch){
+        .job = {.policy = {.min_nodes = 1,
+                           .max_nodes = 1,
+                           .node_timeout_ms = 30000,
+                           .join_timeout_ms = 600000,
+                           .last_call_ms = 30000},
+                .shutdown_timeout_ms = 30000,
+                .is_dry_run = flags_get(flags, FLAG_DRY_RUN)},
+        .detaches = flags_get(flags, FLAG_DETACH),
+        .ssh_window = 64,
+        .connect_timeout_ms = 15000,
+        .terminal_fd = -1,
+    };
+    if (!flags->command.count)
+        return error_set(error, "no program to run; see ddlaunch --help");
+    bool has_hosts = flags_get(flags, FLAG_HOSTFILE) || flags_get(flags, FLAG_HOSTS);
+    if (set_name(flags, launch, error) < 0 || set_limits(flags, launch, error) < 0 ||
+        check_choices(flags, &launch->job, error) < 0 ||
+        (has_hosts ? settings_hosts : settings_rendezvous)(flags, launch, error) < 0 ||
+        set_slots(flags, launch, error) < 0 || set_program(flags, launch, error) < 0 ||
+        set_logs(flags, launch, error) < 0 || find_agent(launch, error) < 0 ||
+        settings_environment(flags, launch, error) < 0)
+        return -1;
+    if (launch->job.policy.has_one_launcher) {
+        randombytes_buf(&launch->job.secret, sizeof launch->job.secret);
+        launch->job.is_private = true;
+    }
+    set_terminal(launch);
+    return 0;
+}
+
+void settings_free(struct launch *launch)
+{
+    struct job *job = &launch->job;
+    strv_free(&job->place_env);
+    strv_free(&job->carried_env);
+    strv_free(&job->template_env);
+    strv_free(&job->given_env);
+    strv_free(&job->stdout_filters);
+    strv_free(&job->stderr_filters);
+    hosts_free(&launch->hosts);
+    arena_free(&launch->arena);
+}

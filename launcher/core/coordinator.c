@@ -1,0 +1,519 @@
+#include "launcher/core/coordinator.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+#include "hostfiles/hostlist.h"
+#include "launcher/core/history.h"
+#include "launcher/core/round.h"
+
+enum {
+    CULPRIT_WAIT_MS = 3000,  /* after a follow-on error, for the rank that caused it */
+    TIE_WAIT_MS = 1000,      /* for ddlaunch's word, before ranks are killed */
+    TAKEOVER_WAIT_MS = 3000, /* for the last coordinator's side to have killed its ranks */
+    PROBE_RETRY_MS = 1000,
+    WAITING_NOTICE_MS = 5000,
+    FAILURES_TO_SET_ASIDE = 2,
+};
+
+struct coordinator {
+    struct policy policy;
+    const struct coordinator_actions *actions;
+    void *context;
+    int64_t now_ms;
+    struct roster roster;
+    struct history history;
+
+    struct round *round; /* NULL while gathering nodes */
+    int last_round_number;
+    int64_t gathering_since_ms, last_join_ms, not_before_ms, started_ms;
+    int64_t stop_at_ms;     /* 0 while nothing has failed */
+    int64_t outvoted_at_ms; /* 0 while there is a majority */
+    bool is_taking_over, said_waiting, explained_mixture;
+    int tie_requests;
+    enum { TIE_NONE, TIE_ASKED, TIE_GRANTED } tie;
+
+    struct control end; /* its text is set once the outcome is known */
+    bool has_ended;
+    struct error refusal;
+};
+
+static void send_to(void *context, int node, const struct control *message)
+{
+    struct coordinator *c = context;
+    if (c->roster.nodes[node]->state == NODE_JOINED)
+        c->actions->send(c->context, node, message);
+}
+
+static void broadcast(struct coordinator *c, const struct control *message)
+{
+    for (int node = 0; node < c->roster.count; node++)
+        send_to(c, node, message);
+}
+
+static void PRINTF_LIKE(2, 3) notice(struct coordinator *c, const char *format, ...)
+{
+    struct buffer text = {0};
+    va_list args;
+    va_start(args, format);
+    buffer_vprintf(&text, format, args);
+    va_end(args);
+    struct control message = {.type = CONTROL_NOTICE, .text = text.data};
+    if (c->policy.has_one_launcher)
+        send_to(c, c->roster.own, &message);
+    else
+        broadcast(c, &message);
+    buffer_free(&text);
+}
+
+/* The first outcome stands. The job ends once no rank is left. */
+static void PRINTF_LIKE(3, 4) decide_end(struct coordinator *c, int code, const char *format, ...)
+{
+    if (c->end.text)
+        return;
+    struct buffer text = {0};
+    va_list args;
+    va_start(args, format);
+    buffer_vprintf(&text, format, args);
+    va_end(args);
+    c->end = (struct control){.type = CONTROL_END, .code = code, .text = buffer_take(&text)};
+}
+
+static void end_round(struct coordinator *c)
+{
+    c->last_round_number = c->round->number;
+    round_destroy(c->round);
+    c->round = NULL;
+    c->stop_at_ms = 0;
+}
+
+/* ---- Majority ---- */
+
+static bool needs_majority(const struct coordinator *c)
+{
+    return c->policy.has_one_launcher && policy_allows_restarts(&c->policy);
+}
+
+static bool has_majority(const struct coordinator *c)
+{
+    return !needs_majority(c) || 2 * c->roster.joined > c->policy.roster || c->tie == TIE_GRANTED;
+}
+
+static void count_votes(struct coordinator *c)
+{
+    /* The first agents to join a new job are no tie: the rest are on their way. */
+    bool is_tie = needs_majority(c) && 2 * c->roster.joined == c->policy.roster &&
+                  (c->history.attempts > 0 || !c->roster.absent || c->is_taking_over);
+    if (is_tie != (c->tie != TIE_NONE)) {
+        c->tie = is_tie ? TIE_ASKED : TIE_NONE;
+        c->actions->request_tie(c->context, is_tie ? ++c->tie_requests : 0);
+    }
+    if (has_majority(c))
+        c->outvoted_at_ms = 0;
+    else if (!c->outvoted_at_ms)
+        c->outvoted_at_ms = c->now_ms;
+}
+
+/* ---- Gathering ---- */
+
+static char *fold_missing(const struct coordinator *c)
+{
+    struct strv names = {0};
+    for (int i = 0; i < c->roster.count; i++)
+        if (c->roster.nodes[i]->state == NODE_LOST)
+            strv_add(&names, c->roster.nodes[i]->info.name);
+    char *folded = hostlist_fold(&names);
+    char *text = xasprintf("%d of %d nodes%s%s%s%s", c->roster.usable, c->policy.min_nodes,
+                           has_majority(c) ? "" : ", and no majority of the job's agents",
+                           *folded ? " (lost: " : "", folded, *folded ? ")" : "");
+    free(folded);
+    strv_free(&names);
+    return text;
+}
+
+static void wait_for_nodes(struct coordinator *c)
+{
+    int64_t waited_ms = c->now_ms - c->gathering_since_ms;
+    bool is_over = waited_ms >= c->policy.join_timeout_ms;
+    if (!is_over && (c->said_waiting || waited_ms < WAITING_NOTICE_MS))
+        return;
+    char *present = fold_missing(c);
+    if (is_over)
+        decide_end(c, EXIT_OWN_FAILURE, "gave up after %g s with %s",
+                   (double)c->policy.join_timeout_ms / 1000, present);
+    else
+        notice(c, "waiting up to %g s for more nodes: the job has %s",
+               (double)c->policy.join_timeout_ms / 1000, present);
+    c->said_waiting = true;
+    free(present);
+}
+
+/* Whether to start without nodes that may yet come. */
+static bool has_waited_enough(const struct coordinator *c)
+{
+    if (c->policy.roster && !c->roster.absent)
+        return true;
+    if (!c->policy.roster && c->roster.usable >= c->policy.max_nodes)
+        return true;
+    return c->history.attempts > 0 || c->now_ms - c->last_join_ms >= c->policy.last_call_ms;
+}
+
+/* A network that worked for an earlier attempt may be in a blip, and gets time to come back. */
+static void network_failed(struct coordinator *c, const struct error *error)
+{
+    end_round(c);
+    c->not_before_ms = c->now_ms + PROBE_RETRY_MS;
+    if (!c->history.attempts || c->now_ms - c->gathering_since_ms >= c->policy.join_timeout_ms)
+        decide_end(c, EXIT_OWN_FAILURE, "%s", error->text);
+    else if (!c->said_waiting)
+        notice(c, "%s\nTrying again.", error->text);
+    c->said_waiting = true;
+}
+
+static void begin_round(struct coordinator *c)
+{
+    struct error error;
+    c->round = round_create(&c->roster, c->last_round_number, send_to, c);
+    char *difference = compare_scripts(c->round->infos, c->round->count);
+    /* With a command for each node, different scripts may be meant. */
+    if (difference && c->policy.has_one_launcher && !c->history.attempts)
+        decide_end(c, EXIT_OWN_FAILURE, "%s. Copy it to every node, or use --sync.", difference);
+    else if (difference)
+        notice(c, "%s", difference);
+    free(difference);
+    if (c->end.text)
+        end_round(c);
+    else if (round_probe(c->round, &error) < 0)
+        network_failed(c, &error);
+}
+
+static void gather(struct coordinator *c)
+{
+    if (c->roster.usable < c->policy.min_nodes || !has_majority(c)) {
+        if (c->is_taking_over)
+            c->not_before_ms = c->now_ms + TAKEOVER_WAIT_MS;
+        wait_for_nodes(c);
+    } else if (c->now_ms >= c->not_before_ms && !c->roster.silent && has_waited_enough(c)) {
+        begin_round(c);
+    }
+}
+
+/* ---- An attempt ---- */
+
+static void start_attempt(struct coordinator *c)
+{
+    struct strv lines = {0};
+    if (!c->explained_mixture)
+        compare_explain(c->round->infos, c->round->count, c->round->mixture, &lines);
+    c->explained_mixture |= lines.count > 0;
+    for (size_t i = 0; i < lines.count; i++)
+        notice(c, "%s", lines.items[i]);
+    strv_free(&lines);
+    c->started_ms = c->now_ms;
+    c->is_taking_over = false;
+    round_start(c->round, c->history.attempts++, c->history.restarts_used);
+}
+
+static void watch_probes(struct coordinator *c)
+{
+    struct error error;
+    if (c->end.text || !has_majority(c)) {
+        end_round(c);
+    } else if (!c->round->waiting) {
+        int result = round_judge_probes(c->round, &error);
+        if (result < 0)
+            network_failed(c, &error);
+        else if (result > 0)
+            start_attempt(c);
+    }
+}
+
+static bool should_grow(const struct coordinator *c)
+{
+    /* Once a node has finished, the rest are about to. */
+    return c->round->count < c->policy.max_nodes && c->roster.usable > c->round->count &&
+           !c->round->verdict.first_to_finish.evidence &&
+           c->now_ms - c->last_join_ms >= PROBE_RETRY_MS;
+}
+
+static void watch_ranks(struct coordinator *c)
+{
+    struct round *round = c->round;
+    const struct suspect *cause = verdict_cause(&round->verdict);
+    if (cause && !c->stop_at_ms)
+        c->stop_at_ms = c->now_ms + CULPRIT_WAIT_MS;
+    if (c->outvoted_at_ms && c->now_ms - c->outvoted_at_ms >= TIE_WAIT_MS) {
+        if (round->stop_signal != SIGKILL) {
+            verdict_add_node(&round->verdict, c->now_ms, -1, "most of the job's agents were lost");
+            round_stop(round, SIGKILL);
+        }
+    } else if (round->phase == ROUND_STOPPING) {
+        return;
+    } else if (c->end.text ||
+               (cause && (cause->evidence == EVIDENCE_FAILED || c->now_ms >= c->stop_at_ms))) {
+        round_stop(round, SIGTERM);
+    } else if (!cause && should_grow(c)) {
+        notice(c, "a node has joined: starting again with more nodes");
+        round_stop(round, SIGTERM);
+    }
+}
+
+/* Moving rank 0 may strand its checkpoints, so its node gets one more chance than the others. */
+static void set_aside_if_failing(struct coordinator *c, int number)
+{
+    const struct node *node = c->roster.nodes[number];
+    if (c->history.same_node < FAILURES_TO_SET_ASIDE + (node->place == 0) ||
+        c->roster.usable <= c->policy.min_nodes || node->is_set_aside)
+        return;
+    roster_set_aside(&c->roster, number);
+    notice(c, "%s has failed %d times in a row, and is left out from now on", node->info.name,
+           c->history.same_node);
+}
+
+static void restart_or_end(struct coordinator *c, const struct suspect *cause)
+{
+    struct history *history = &c->history;
+    history_add_failure(history, cause, c->now_ms - c->started_ms);
+    bool is_node_gone = cause->node < 0 || c->roster.nodes[cause->node]->is_set_aside;
+    bool is_free =
+        is_node_gone && policy_is_flexible(&c->policy) && c->roster.usable >= c->policy.min_nodes;
+    struct buffer report = {0};
+    buffer_printf(&report, "%sfirst cause: %s", cause->details, cause->headline);
+    if (history->same_cause > 1)
+        buffer_printf(&report, " (the same failure %d times in a row)", history->same_cause);
+    if (!is_free && history->restarts_used >= c->policy.max_restarts) {
+        decide_end(c, cause->exit_code, "%s", report.data);
+    } else if (is_free) {
+        notice(c, "%s\ngoing on without it", report.data);
+    } else {
+        int64_t backoff_ms = history_backoff_ms(history);
+        c->not_before_ms = c->now_ms + backoff_ms;
+        buffer_printf(&report, "\nrestart %d of %d", ++history->restarts_used,
+                      c->policy.max_restarts);
+        if (backoff_ms)
+            buffer_printf(&report, ", in %g s since attempts fail at once",
+                          (double)backoff_ms / 1000);
+        notice(c, "%s", report.data);
+        if (!is_node_gone)
+            set_aside_if_failing(c, cause->node);
+    }
+    buffer_free(&report);
+}
+
+static void finish_attempt(struct coordinator *c)
+{
+    const struct suspect *cause = verdict_cause(&c->round->verdict);
+    if (cause && !c->end.text)
+        restart_or_end(c, cause);
+    else if (c->round->phase == ROUND_RUNNING)
+        decide_end(c, 0, "%s", "");
+    end_round(c);
+    c->gathering_since_ms = c->now_ms;
+    c->said_waiting = false;
+}
+
+/* After every event. Each step may make the next one due. */
+static void advance(struct coordinator *c)
+{
+    if (c->has_ended)
+        return;
+    count_votes(c);
+    if (c->round && c->round->phase == ROUND_PROBING)
+        watch_probes(c);
+    if (c->round && c->round->phase != ROUND_PROBING) {
+        if (c->round->waiting)
+            watch_ranks(c);
+        else
+            finish_attempt(c);
+    }
+    if (!c->round && !c->end.text)
+        gather(c);
+    if (!c->round && c->end.text) {
+        c->has_ended = true;
+        broadcast(c, &c->end);
+    }
+}
+
+/* ---- Nodes coming and going ---- */
+
+/* The node takes no further part. Its ranks may still be running. */
+static void exclude(struct coordinator *c, int number, int64_t since_ms, const char *why)
+{
+    const struct node *node = c->roster.nodes[number];
+    struct round *round = node->place >= 0 ? c->round : NULL;
+    roster_set_aside(&c->roster, number);
+    if (round && round->phase != ROUND_PROBING) {
+        if (!round->members[node->place].is_done)
+            verdict_add_node(&round->verdict, since_ms, number, why);
+        return;
+    }
+    if (round)
+        end_round(c);
+    /* With a command for each node, the user may yet start that one again. */
+    if (c->policy.has_one_launcher && !policy_allows_restarts(&c->policy))
+        decide_end(c, EXIT_OWN_FAILURE, "%s", why);
+    else
+        notice(c, "%s", why);
+}
+
+static void lose(struct coordinator *c, int number)
+{
+    const struct node *node = c->roster.nodes[number];
+    char *why = node->closed_ms ? xasprintf("%s was lost: its agent is gone", node->info.name)
+                                : xasprintf("%s was lost: silent for over %g s", node->info.name,
+                                            (double)c->policy.node_timeout_ms / 1000);
+    if (!node->is_leaving)
+        exclude(c, number, node->closed_ms ? node->closed_ms : node->heard_ms, why);
+    send_to(c, number, &(struct control){.type = CONTROL_DISMISS});
+    roster_lose(&c->roster, number);
+    if (c->round)
+        round_give_up_on(c->round, number);
+    free(why);
+}
+
+static void leave(struct coordinator *c, int number, const char *reason)
+{
+    struct node *node = c->roster.nodes[number];
+    if (node->is_leaving)
+        return;
+    node->is_leaving = true;
+    char *why = xasprintf("%s left the job: %s", node->info.name, reason);
+    exclude(c, number, c->now_ms, why);
+    if (number == c->roster.own && !needs_majority(c))
+        decide_end(c, EXIT_OWN_FAILURE, "first cause: %s", why);
+    free(why);
+}
+
+/* A user who tires of waiting for a failed job's ranks still wants to know why it failed. */
+static void quit(struct coordinator *c, const struct control *message)
+{
+    const struct suspect *cause = c->round ? verdict_cause(&c->round->verdict) : NULL;
+    if (cause && c->round->phase == ROUND_STOPPING && message->code != EXIT_PREEMPTED)
+        decide_end(c, cause->exit_code, "%sfirst cause: %s", cause->details, cause->headline);
+    decide_end(c, message->code, "%s", message->text);
+}
+
+int coordinator_admit(struct coordinator *c, int64_t now_ms, const struct control *join,
+                      struct address peer, struct control *refusal)
+{
+    c->now_ms = now_ms;
+    int number = roster_find(&c->roster, now_ms, &join->node, &c->refusal);
+    *refusal =
+        (struct control){.type = CONTROL_END, .code = EXIT_OWN_FAILURE, .text = c->refusal.text};
+    if (number < 0)
+        return -1;
+    struct node *node = c->roster.nodes[number];
+    bool is_known = node->state != NODE_ABSENT && token_equal(node->info.token, join->node.token);
+    if (is_known && node->state == NODE_JOINED)
+        return number;
+    /* Its predecessor's ranks must be over, and accounted for, before the number is used again. */
+    if (c->has_ended || is_known || node->state == NODE_JOINED || node->place >= 0) {
+        *refusal = c->has_ended ? c->end : (struct control){.type = CONTROL_DISMISS};
+        return -1;
+    }
+    roster_admit(&c->roster, number, join);
+    node->peer = peer;
+    node->heard_ms = c->last_join_ms = now_ms;
+    return number;
+}
+
+void coordinator_receive(struct coordinator *c, int64_t now_ms, int number,
+                         const struct control *message)
+{
+    struct node *node = c->roster.nodes[number];
+    c->now_ms = now_ms;
+    if (node->state != NODE_JOINED)
+        return;
+    if (node->is_silent)
+        notice(c, "%s answers again", node->info.name);
+    roster_set_silent(&c->roster, number, false);
+    node->heard_ms = now_ms;
+    node->closed_ms = 0;
+    if (message->type == CONTROL_JOIN || message->type == CONTROL_PING)
+        send_to(c, number, &(struct control){.type = CONTROL_PONG, .sent_ms = message->sent_ms});
+    if (message->type == CONTROL_JOIN && c->has_ended)
+        send_to(c, number, &c->end);
+    else if (message->type == CONTROL_JOIN && c->round)
+        round_repeat(c->round, number);
+    else if (message->type == CONTROL_QUIT)
+        quit(c, message);
+    else if (message->type == CONTROL_LEAVE)
+        leave(c, number, message->text);
+    else if (c->round)
+        round_receive(c->round, now_ms, number, message);
+    advance(c);
+}
+
+void coordinator_link_closed(struct coordinator *c, int64_t now_ms, int number)
+{
+    if (!c->roster.nodes[number]->closed_ms)
+        c->roster.nodes[number]->closed_ms = now_ms;
+}
+
+void coordinator_grant_tie(struct coordinator *c, int64_t now_ms, int request)
+{
+    c->now_ms = now_ms;
+    if (c->tie == TIE_ASKED && request == c->tie_requests)
+        c->tie = TIE_GRANTED;
+    advance(c);
+}
+
+static void watch_node(struct coordinator *c, int number, struct strv *newly_silent)
+{
+    const struct node *node = c->roster.nodes[number];
+    int64_t silent_ms = c->now_ms - node->heard_ms;
+    if ((node->closed_ms && c->now_ms - node->closed_ms >= COORDINATOR_REDIAL_MS) ||
+        silent_ms >= c->policy.node_timeout_ms + COORDINATOR_SLACK_MS) {
+        lose(c, number);
+    } else if (silent_ms >= SILENT_MS && !node->is_silent) {
+        roster_set_silent(&c->roster, number, true);
+        strv_add(newly_silent, node->info.name);
+    }
+}
+
+void coordinator_tick(struct coordinator *c, int64_t now_ms)
+{
+    struct strv silent = {0};
+    c->now_ms = now_ms;
+    for (int number = 0; number < c->roster.count && !c->has_ended; number++)
+        if (c->roster.nodes[number]->state == NODE_JOINED && number != c->roster.own)
+            watch_node(c, number, &silent);
+    if (silent.count) {
+        char *names = hostlist_fold(&silent);
+        notice(c, "%s: silent for %d s, and counted as lost after %g s", names, SILENT_MS / 1000,
+               (double)c->policy.node_timeout_ms / 1000);
+        free(names);
+    }
+    strv_free(&silent);
+    advance(c);
+}
+
+struct coordinator *coordinator_create(int64_t now_ms, const struct policy *policy, int own_node,
+                                       struct succession succession,
+                                       const struct coordinator_actions *actions, void *context)
+{
+    struct coordinator *c = xcalloc(1, sizeof *c);
+    *c = (struct coordinator){
+        .policy = *policy,
+        .actions = actions,
+        .context = context,
+        .now_ms = now_ms,
+        .history = {.attempts = succession.attempts, .restarts_used = succession.restarts_used},
+        .gathering_since_ms = now_ms,
+        .is_taking_over = succession.epoch > 0,
+        .not_before_ms = succession.epoch > 0 ? now_ms + TAKEOVER_WAIT_MS : 0,
+    };
+    roster_init(&c->roster, &c->policy, own_node);
+    return c;
+}
+
+void coordinator_destroy(struct coordinator *c)
+{
+    if (!c)
+        return;
+    round_destroy(c->round);
+    roster_free(&c->roster);
+    history_free(&c->history);
+    free((char *)c->end.text);
+    free(c);
+}

@@ -1,0 +1,270 @@
+#include "launcher/keeper/keeper.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "launcher/core/dry_run.h"
+#include "launcher/keeper/state.h"
+#include "rendezvous/timer.h"
+
+enum { CHECK_MS = 100 };
+
+/* Decisions are made from the loop, once for all the events of a turn. */
+static void check_soon(void *context)
+{
+    struct keeper *keeper = context;
+    timer_once(keeper->check, 0);
+}
+
+static void check_cb(void *context)
+{
+    struct keeper *keeper = context;
+    crew_check(keeper);
+    ending_check(keeper);
+    timer_once(keeper->check, CHECK_MS);
+}
+
+static void beat_cb(void *context)
+{
+    struct keeper *keeper = context;
+    for (size_t i = 0; i < keeper->count; i++)
+        site_beat(&keeper->sites[i]);
+}
+
+/* ---- Agents ---- */
+
+/* A coordinator that was cut off and replaced has no say in how the job ends. */
+static void take_outcome(struct keeper *keeper, struct site *site,
+                         const struct channel_message *message)
+{
+    bool is_current = site->epoch == keeper->election.epoch || !keeper->election.epoch;
+    console_close_host(keeper->console, site->position);
+    if (message->type == CHANNEL_ENDED && (is_current || keeper->stop.text))
+        ending_verdict(keeper, message->code, message->text);
+    else
+        crew_lost(keeper, site, message->text, !message->number);
+    if (keeper->doomed_ms)
+        ending_doom(keeper);
+}
+
+static void take_news(struct keeper *keeper, struct site *site,
+                      const struct channel_message *message)
+{
+    switch (message->type) {
+    case CHANNEL_PREPARED:
+        record_event(keeper->record, "agent",
+                     json_pack("{ss ss? si so}", "host", site->host->name, "user", site->host->user,
+                               "port", site->host->port, "agent", record_text(site->attach_name)));
+        crew_prepared(keeper, site);
+        break;
+    case CHANNEL_MEMBERSHIP:
+        crew_membership(keeper, site, message);
+        break;
+    case CHANNEL_TIE:
+        crew_tie(keeper, site, message);
+        break;
+    case CHANNEL_STARTED:
+        attempts_started(keeper, site, message);
+        break;
+    case CHANNEL_INPUT_TAKEN:
+        attempts_ask_for_input(keeper);
+        break;
+    case CHANNEL_NOTICE:
+        notices_say(keeper->notices, "%s", message->text);
+        break;
+    case CHANNEL_NODE_NOTICE:
+        notices_say_of(keeper->notices, site->host->name, message->text);
+        break;
+    case CHANNEL_PLAN:
+        free(keeper->plans[site->position]);
+        keeper->plans[site->position] = xstrdup(message->text);
+        break;
+    case CHANNEL_FAILED:
+    case CHANNEL_ENDED:
+        take_outcome(keeper, site, message);
+        break;
+    default:
+        break;
+    }
+}
+
+static void message_cb(void *context, struct site *site, const struct channel_message *message)
+{
+    struct keeper *keeper = context;
+    if (message->type == CHANNEL_OUTPUT) {
+        console_output(keeper->console, site->position, site->world_size, message);
+        return;
+    }
+    take_news(keeper, site, message);
+    check_soon(keeper);
+}
+
+static void reattached_cb(void *context, struct site *site)
+{
+    struct keeper *keeper = context;
+    if (keeper->stop.text)
+        site_send(site, &keeper->stop);
+    else
+        crew_reattached(keeper, site);
+    if (site == keeper->rank0)
+        attempts_ask_for_input(keeper);
+}
+
+static void died_cb(void *context, struct site *site, const char *why)
+{
+    take_outcome(context, site, &(struct channel_message){.type = CHANNEL_FAILED, .text = why});
+    check_soon(context);
+}
+
+static void site_notice_cb(void *context, struct site *site, const char *text)
+{
+    struct keeper *keeper = context;
+    notices_say_of(keeper->notices, site->host->name, text);
+}
+
+static bool has_room_cb(void *context)
+{
+    const struct keeper *keeper = context;
+    return !viewers_are_behind(keeper->viewers);
+}
+
+/* ---- Viewers ---- */
+
+static void viewer_signal_cb(void *context, int number)
+{
+    ending_signal(context, number);
+    check_soon(context);
+}
+
+static void input_cb(void *context, struct blob bytes, bool was_typed)
+{
+    struct keeper *keeper = context;
+    if (was_typed)
+        console_forget_prompt(keeper->console);
+    attempts_input(keeper, bytes);
+}
+
+static void owner_gone_cb(void *context, bool has_hung_up)
+{
+    struct keeper *keeper = context;
+    if (keeper->finished_ms)
+        return;
+    if (has_hung_up && keeper->launch->job.outlives_channel && keeper->record &&
+        keeper->is_dialled) {
+        notices_say(keeper->notices, "the terminal was closed; the job goes on");
+        attempts_input(keeper, (struct blob){0});
+    } else if (has_hung_up) {
+        ending_signal(keeper, SIGHUP);
+    } else if (!keeper->stop.text) {
+        ending_stop(keeper, SIGTERM, 128 + SIGKILL, "stopped, since ddlaunch was killed");
+    }
+}
+
+static void drained_cb(void *context)
+{
+    struct keeper *keeper = context;
+    for (size_t i = 0; i < keeper->count; i++)
+        site_acknowledge(&keeper->sites[i]);
+    if (keeper->doomed_ms)
+        check_soon(keeper);
+}
+
+static void own_signal_cb(evutil_socket_t number, short what, void *keeper)
+{
+    (void)what;
+    viewer_signal_cb(keeper, number);
+}
+
+/* ---- Life ---- */
+
+static void record_start(const struct keeper *keeper)
+{
+    const struct launch *launch = keeper->launch;
+    struct buffer command = {0};
+    char machine[256] = "";
+    gethostname(machine, sizeof machine - 1);
+    dry_run_add_command(&command, &launch->job.command);
+    record_event(keeper->record, "start",
+                 json_pack("{si ss so si so so}", "format", RECORD_FORMAT, "name", launch->name,
+                           "machine", record_text(machine), "pid", getpid(), "command",
+                           record_text(buffer_text(&command) + 1), "workdir",
+                           record_text(launch->job.workdir)));
+    buffer_free(&command);
+}
+
+static void start_agents(struct keeper *keeper)
+{
+    const struct launch *launch = keeper->launch;
+    struct agent_starter_options options = {launch->agent_path, launch->terminal_fd,
+                                            launch->ssh_window, launch->connect_timeout_ms};
+    struct error error;
+    for (size_t i = 0; i < keeper->count; i++)
+        site_init(&keeper->sites[i], &keeper->setting, i);
+    if (launch->spawner == SPAWNER_SSH && !(keeper->setting.starter = agent_starter_create(
+                                                keeper->setting.children, &options, &error)))
+        ending_verdict(keeper, EXIT_OWN_FAILURE, error.text);
+    for (size_t i = 0; i < keeper->count && !keeper->verdict; i++)
+        site_start(&keeper->sites[i], 0);
+}
+
+static void keeper_free(struct keeper *keeper)
+{
+    for (size_t i = 0; i < keeper->count; i++) {
+        site_free(&keeper->sites[i]);
+        free(keeper->plans[i]);
+    }
+    if (keeper->setting.starter)
+        agent_starter_destroy(keeper->setting.starter);
+    crew_free(keeper);
+    console_destroy(keeper->console);
+    notices_destroy(keeper->notices);
+    viewers_destroy(keeper->viewers);
+    children_destroy(keeper->setting.children);
+    timer_free(keeper->check);
+    free(keeper->sites);
+    free(keeper->plans);
+    free(keeper->verdict);
+    free((char *)keeper->stop.text);
+}
+
+void keeper_run(const struct launch *launch, int viewer_fd, struct record *record,
+                const char *record_failure)
+{
+    static const struct site_handlers site_handlers = {message_cb,     reattached_cb, died_cb,
+                                                       site_notice_cb, has_room_cb,   check_soon};
+    static const struct viewers_handlers viewers_handlers = {viewer_signal_cb, input_cb,
+                                                             owner_gone_cb, drained_cb};
+    struct event_base *base = event_base_new();
+    struct keeper keeper = {
+        .launch = launch,
+        .base = base,
+        .record = record,
+        .setting = {launch, children_create(base), NULL, &site_handlers, &keeper},
+        .sites = xcalloc(launch->hosts.count, sizeof *keeper.sites),
+        .plans = xcalloc(launch->hosts.count, sizeof *keeper.plans),
+        .count = launch->hosts.count,
+        .check = timer_new(base, check_cb, &keeper),
+        .policy = launch->job.policy,
+    };
+    keeper.viewers = viewers_create(base, viewer_fd, record, &viewers_handlers, &keeper);
+    keeper.notices = notices_create(base, keeper.viewers, record);
+    keeper.console = console_create(base, launch, keeper.viewers);
+    struct timer *beat = timer_new(base, beat_cb, &keeper);
+    struct event *term = evsignal_new(base, SIGTERM, own_signal_cb, &keeper);
+    event_add(term, NULL);
+    signal(SIGUSR1, SIG_IGN); /* a scheduler sends these to every process, our viewer included */
+    signal(SIGUSR2, SIG_IGN);
+    timer_every(beat, CHANNEL_BEAT_MS);
+    if (record_failure && launch->detaches)
+        ending_verdict(&keeper, EXIT_OWN_FAILURE, record_failure); /* it could not be found again */
+    start_agents(&keeper);
+    record_start(&keeper);
+    check_soon(&keeper);
+    event_base_dispatch(base);
+    event_free(term);
+    timer_free(beat);
+    keeper_free(&keeper);
+    event_base_free(base);
+}

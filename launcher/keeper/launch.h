@@ -1,0 +1,32 @@
+/* Everything that the command line has settled, for the keeper to carry out. */
+#pragma once
+
+#include "hostfiles/hosts.h"
+#include "launcher/core/channel.h"
+
+enum spawner { SPAWNER_LOCAL, SPAWNER_SSH };
+
+struct launch {
+    struct arena arena;
+    const char *name;
+    enum spawner spawner;
+    const char *home; /* the folder of this program */
+    const char *agent_path;
+    struct hosts hosts; /* for SPAWNER_LOCAL, this machine */
+    struct job job;     /* before each host's own settings */
+    bool slots_are_given;
+
+    /* With a command for each node: where the coordinator is. */
+    struct dial rendezvous;
+    bool host_is_given; /* its role is settled, whatever the endpoint resolves to */
+    /* torchrun's manners: stdout has no labels, and ranks get the very signal that stops the job.
+     */
+    bool acts_as_torchrun;
+    const char *tee_prefix;
+    bool stdout_is_terminal;
+
+    bool detaches;
+    int ssh_window;
+    int64_t connect_timeout_ms;
+    int terminal_fd; /* for ssh's prompts, or -1 */
+};

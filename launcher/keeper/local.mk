@@ -1,0 +1,15 @@
+noinst_LTLIBRARIES += launcher/keeper/libkeeper.la
+launcher_keeper_libkeeper_la_SOURCES = \
+	launcher/keeper/attempts.c \
+	launcher/keeper/console.c launcher/keeper/console.h \
+	launcher/keeper/crew.c \
+	launcher/keeper/ending.c \
+	launcher/keeper/keeper.c launcher/keeper/keeper.h \
+	launcher/keeper/launch.h \
+	launcher/keeper/notices.c launcher/keeper/notices.h \
+	launcher/keeper/record.c launcher/keeper/record.h \
+	launcher/keeper/site.c launcher/keeper/site.h \
+	launcher/keeper/state.h \
+	launcher/keeper/view_protocol.h \
+	launcher/keeper/viewers.c launcher/keeper/viewers.h
+launcher_keeper_libkeeper_la_LIBADD = $(JANSSON_LIBS)
