@@ -15,14 +15,18 @@ trainer_libcore_la_SOURCES = \
 	trainer/options.c trainer/options.h \
 	trainer/place.c trainer/place.h \
 	trainer/check/bench.c trainer/check/bench.h \
+	trainer/check/bench_llama.c trainer/check/bench_model.h trainer/check/bench_wan.c \
 	trainer/check/checks.h \
 	trainer/check/model_checks.c \
 	trainer/check/op_checks.c \
 	trainer/check/random_llama.c trainer/check/random_llama.h \
+	trainer/check/random_wan.c trainer/check/random_wan.h \
+	trainer/check/random_weights.c trainer/check/random_weights.h \
 	trainer/check/rig.c trainer/check/rig.h \
 	trainer/check/selfcheck.c trainer/check/selfcheck.h \
 	trainer/models/adapter.c trainer/models/adapter.h \
 	trainer/models/block.h \
+	trainer/models/config.c trainer/models/config.h \
 	trainer/models/family.c trainer/models/family.h \
 	trainer/models/llama.c trainer/models/llama.h \
 	trainer/models/llama_config.c trainer/models/llama_config.h \
@@ -31,6 +35,13 @@ trainer_libcore_la_SOURCES = \
 	trainer/models/llama_pass.c \
 	trainer/models/peft.c trainer/models/peft.h \
 	trainer/models/plan.c trainer/models/plan.h \
+	trainer/models/wan.c trainer/models/wan.h \
+	trainer/models/wan_adapter.c trainer/models/wan_adapter.h \
+	trainer/models/wan_config.c trainer/models/wan_config.h \
+	trainer/models/wan_family.c trainer/models/wan_family.h \
+	trainer/models/wan_input.c trainer/models/wan_input.h \
+	trainer/models/wan_memory.c \
+	trainer/models/wan_pass.c \
 	trainer/models/weights.c trainer/models/weights.h \
 	trainer/run/checkpoint.c trainer/run/checkpoint.h \
 	trainer/run/history.c trainer/run/history.h \

@@ -26,6 +26,7 @@ static const char *const schedules[] = {"constant", "linear", "cosine", NULL};
 static const char *const precisions[] = {"f32", "bf16", "fp8", NULL};
 static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
 static const char *const share_rules[] = {"speed", "equal", NULL};
+static const char *const timestep_rules[] = {"uniform", "logit-normal", NULL};
 
 #define FIELD(of_kind, field) .kind = (of_kind), .at = offsetof(struct options, field)
 #define NUMBER(of_kind, field, least, most) FIELD(of_kind, field), .min = (least), .max = (most)
@@ -33,8 +34,7 @@ static const char *const share_rules[] = {"speed", "equal", NULL};
 static const struct option table[] = {
     {{"model", "DIR|NAME", TRAIN | GENERATE, "a folder, or a name in the Hugging Face cache"},
      FIELD(TEXT, model)},
-    {{"data", "FILE", TRAIN, "the training samples: JSON Lines or a JSON array"},
-     FIELD(TEXT, data)},
+    {{"data", "FILE", TRAIN, "JSON Lines, a JSON array, or ddprepare's folder"}, FIELD(TEXT, data)},
     {{"out", "DIR", TRAIN, "for the adapter, checkpoints and metrics"}, FIELD(TEXT, out)},
     {{"eval-data", "FILE", TRAIN, "held-out samples, scored before and after"},
      FIELD(TEXT, eval_data)},
@@ -51,7 +51,11 @@ static const struct option table[] = {
      NUMBER(INTEGER, max_tokens, 1, MAX_SEQ_LEN)},
     {{"chat-format", "NAME", TRAIN | GENERATE, "auto, llama3, llama3.1, chatml, plain or raw"},
      FIELD(TEXT, chat_format)},
-    {{"shape", "NAME", BENCH, "smollm2-135m, llama-3.2-1b or llama-3-8b"}, FIELD(TEXT, shape)},
+    {{"shape", "NAME", BENCH, "smollm2-135m, llama-3.2-1b, llama-3-8b, wan-1.3b, wan-i2v-14b"},
+     FIELD(TEXT, shape)},
+    {{"layers", "N", BENCH, "instead of the shape's own number"}, NUMBER(INTEGER, layers, 1, 1024)},
+    {{"video", "FxHxW", BENCH, "Wan's clip (CPU: 17x320x320; GPU: 81x480x832)"},
+     FIELD(TEXT, video)},
     {{"steps", "N", TRAIN | BENCH, "optimizer steps to take"},
      NUMBER(INTEGER, steps, 1, MAX_STEPS)},
     {{"epochs", "X", TRAIN, "or passes over the data (default: 1)"},
@@ -60,7 +64,8 @@ static const struct option table[] = {
      NUMBER(INTEGER, batch, 1, 1 << 20)},
     {{"seq-len", "N", TRAIN | BENCH, "the longest sample (default: the model's limit)"},
      NUMBER(INTEGER, seq_len, 2, MAX_SEQ_LEN)},
-    {{"lr", "X", TRAIN, "the peak learning rate (Llama: 2e-4)"}, NUMBER(REAL, lr, 0, 1e30)},
+    {{"lr", "X", TRAIN, "the peak learning rate (Llama: 2e-4; Wan: 5e-5)"},
+     NUMBER(REAL, lr, 0, 1e30)},
     {{"warmup", "STEPS", TRAIN, "(default: 3% of the steps, at most 100)"},
      NUMBER(INTEGER, warmup, 0, MAX_STEPS)},
     {{"schedule", "NAME", TRAIN, "constant, linear or cosine (default)"},
@@ -69,7 +74,7 @@ static const struct option table[] = {
     {{"weight-decay", "X", TRAIN, "AdamW's (default: 0)"}, NUMBER(REAL, weight_decay, 0, 1e3)},
     {{"clip", "X", TRAIN, "the largest gradient norm; 0 for any (default: 1)"},
      NUMBER(REAL, clip, 0, 1e30)},
-    {{"rank", "N", TRAIN | BENCH, "the adapter's rank (Llama: 16)"},
+    {{"rank", "N", TRAIN | BENCH, "the adapter's rank (Llama: 16; Wan: 32)"},
      NUMBER(INTEGER, rank, 1, MAX_RANK)},
     {{"alpha", "X", TRAIN, "its scale is alpha / rank (default: 32)"},
      NUMBER(REAL, alpha, 1e-6, 1e6)},
@@ -77,6 +82,11 @@ static const struct option table[] = {
      NUMBER(REAL, dropout, 0, 0.99)},
     {{"targets", "LIST", TRAIN | BENCH, "all, attention, mlp, or such as q_proj,v_proj"},
      FIELD(TEXT, targets)},
+    {{"timesteps", "RULE", TRAIN, "Wan's noise levels: logit-normal (default) or uniform"},
+     FIELD(CHOICE, timesteps),
+     .choices = timestep_rules},
+    {{"shift", "X", TRAIN, "moves them towards more noise; 1 for none (default: 3)"},
+     NUMBER(REAL, shift, 0.01, 100)},
     {{"init-adapter", "DIR", TRAIN, "start from this adapter"}, FIELD(TEXT, init_adapter)},
     {{"seed", "N", TRAIN, "of sample order, start and dropout (default: 0)"},
      NUMBER(INTEGER, seed, 0, 0x1p62)},
@@ -110,6 +120,9 @@ void options_start(struct options *options)
         .lr = UNSET,
         .alpha = UNSET,
         .max_memory_gib = UNSET,
+        .layers = UNSET,
+        .timesteps = UNSET,
+        .shift = UNSET,
         .max_tokens = 256,
         .clip = 1,
         .schedule = SCHEDULE_COSINE,
@@ -206,4 +219,9 @@ const char *options_schedule_name(const struct options *options)
 const char *options_precision_name(int precision)
 {
     return precisions[precision];
+}
+
+const char *options_timesteps_name(int rule)
+{
+    return timestep_rules[rule];
 }

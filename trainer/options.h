@@ -11,6 +11,7 @@
 enum schedule { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE };
 enum device_choice { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum share_rule { SHARES_BY_SPEED, SHARES_EQUAL };
+enum timestep_rule { TIMESTEPS_UNIFORM, TIMESTEPS_LOGIT_NORMAL };
 
 enum { UNSET = -1, MAX_RANK = 1024, MAX_STEPS = 100000000, MAX_SEQ_LEN = 1 << 20 };
 
@@ -24,10 +25,10 @@ struct options {
     const char *model, *data, *eval_data, *out;
     const char *prompt_field, *response_field, *chat_format;
     const char *targets, *init_adapter;
-    const char *adapter, *prompt, *system, *shape;
-    int64_t steps, batch, seq_len, warmup, rank, threads, seed, eval_every, max_tokens;
-    double epochs, lr, weight_decay, clip, alpha, dropout, max_memory_gib;
-    int schedule, precision, device, shares;
+    const char *adapter, *prompt, *system, *shape, *video;
+    int64_t steps, batch, seq_len, warmup, rank, threads, seed, eval_every, max_tokens, layers;
+    double epochs, lr, weight_decay, clip, alpha, dropout, max_memory_gib, shift;
+    int schedule, precision, device, shares, timesteps;
     struct interval save_every;
     struct arena texts;
 };
@@ -41,3 +42,4 @@ int options_check(const struct options *options, enum ddlora_command command, st
 
 const char *options_schedule_name(const struct options *options);
 const char *options_precision_name(int precision);
+const char *options_timesteps_name(int rule);

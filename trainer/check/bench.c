@@ -3,37 +3,22 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "trainer/check/random_llama.h"
+#include "base/strv.h"
+#include "trainer/check/bench_model.h"
 #include "trainer/devices.h"
 #include "trainer/group.h"
-#include "trainer/models/llama_family.h"
 #include "trainer/optimizer.h"
 
-enum { DEFAULT_STEPS = 5, CPU_SEQ_LEN = 512, GPU_SEQ_LEN = 4096 };
-
-#define SHAPE(hidden_, ffn_, layers_, heads_, kv_heads_, vocabulary_, tied_)                       \
-    {                                                                                              \
-        .hidden = (hidden_), .ffn = (ffn_), .layers = (layers_), .heads = (heads_),                \
-        .kv_heads = (kv_heads_), .head_size = (hidden_) / (heads_), .vocabulary = (vocabulary_),   \
-        .tied = (tied_), .epsilon = 1e-5f, .theta = 500000                                         \
-    }
-
-static const struct {
-    const char *name;
-    struct llama_config config;
-} shapes[] = {
-    {"smollm2-135m", SHAPE(576, 1536, 30, 9, 3, 49152, true)},
-    {"llama-3.2-1b", SHAPE(2048, 8192, 16, 32, 8, 128256, true)},
-    {"llama-3-8b", SHAPE(4096, 14336, 32, 32, 8, 128256, false)},
-};
+enum { DEFAULT_STEPS = 5 };
 
 struct bench {
     struct ddlora *job;
     struct device *device;
     struct group group;
-    struct random_llama model;
+    const struct bench_family *kind;
+    struct bench_model *model;
     struct optimizer optimizer;
-    int samples, seq_len; /* in a step, on this rank */
+    int samples; /* in a step, on this rank */
     struct ddlora_speed speed;
 };
 
@@ -43,64 +28,55 @@ static int open_model(struct bench *self, struct error *error)
     const char *name = options->shape                ? options->shape
                        : device_is_cpu(self->device) ? "smollm2-135m"
                                                      : "llama-3.2-1b";
-    struct lora lora = llama_family.lora;
-    lora.rank = options->rank == UNSET ? lora.rank : (int)options->rank;
-    lora.targets = options->targets ? options->targets : lora.targets;
-    lora.dropout = options->dropout;
-    for (size_t i = 0; i < COUNT_OF(shapes); i++)
-        if (strcmp(shapes[i].name, name) == 0)
-            return random_llama_open(&self->model, self->device, &shapes[i].config, lora,
-                                     &self->job->stop, error);
-    return error_set(error, "there is no --shape %s: choose %s, %s or %s", name, shapes[0].name,
-                     shapes[1].name, shapes[2].name);
+    self->kind = text_starts_with(name, "wan") ? &bench_wan : &bench_llama;
+    struct model_request request = {.options = options,
+                                    .device = self->device,
+                                    .lora = self->kind->family->lora,
+                                    .stop = &self->job->stop};
+    request.lora.rank = options->rank == UNSET ? request.lora.rank : (int)options->rank;
+    request.lora.targets = options->targets ? options->targets : request.lora.targets;
+    request.lora.dropout = options->dropout;
+    self->model = xcalloc(1, self->kind->size);
+    return self->kind->open(self->model, name, &request, error);
 }
 
 static int load(struct bench *self, struct error *error)
 {
     const struct options *options = &self->job->options;
-    struct llama *llama = &self->model.llama;
+    struct adapter *adapter = self->model->adapter;
     int ranks = self->job->place.ranks;
-    int usual_length = device_is_cpu(self->device) ? CPU_SEQ_LEN : GPU_SEQ_LEN;
-    self->seq_len = options->seq_len == UNSET ? usual_length : (int)options->seq_len;
     self->samples = options->batch == UNSET ? 1 : (int)(options->batch + ranks - 1) / ranks;
+    struct plan_request request = {
+        .longest = self->model->tokens,
+        .samples = self->samples,
+        .layers = self->model->layers,
+        .whole_samples = self->kind->family->whole_samples,
+        .fixed_bytes = adapter_load_bytes(adapter) + optimizer_bytes(adapter),
+        .working_bytes = self->kind->working_bytes,
+        .model = self->model,
+    };
     struct plan plan;
-    if (llama_plan(llama, self->seq_len, self->samples, optimizer_bytes(&llama->adapter), &plan,
-                   error) < 0 ||
-        random_llama_load(&self->model, &plan, error) < 0)
+    if (plan_make(self->device, &request, &plan, error) < 0 ||
+        self->kind->load(self->model, &plan, error) < 0)
         return -1;
     job_announce(self->job, "%d tokens at a time, %d of %d layers recomputed", plan.pack_rows,
-                 plan.recomputed, llama->config.layers);
-    int packed = plan.rows / self->seq_len, *lengths = xcalloc(packed, sizeof *lengths);
-    for (int i = 0; i < packed; i++)
-        lengths[i] = self->seq_len;
-    random_llama_pack(&self->model, lengths, packed, 0);
-    free(lengths);
-    return optimizer_open(&self->optimizer, &llama->adapter, error);
-}
-
-static int compute(struct bench *self, int64_t step, double *loss, struct error *error)
-{
-    struct micro_batch batch = self->model.batch;
-    for (int left = self->samples; left > 0; left -= batch.sample_count) {
-        batch.sample_count = left < batch.sample_count ? left : batch.sample_count;
-        batch.token_count = batch.sample_count * self->seq_len;
-        batch.target_count = batch.token_count - batch.sample_count;
-        if (llama_run(&self->model.llama, &batch, (struct pass){true, step}, error) < 0)
-            return -1;
-    }
-    return llama_collect_loss(&self->model.llama, loss, error);
+                 plan.recomputed, request.layers);
+    self->speed.planned_bytes = plan.bytes;
+    return optimizer_open(&self->optimizer, adapter, error);
 }
 
 enum { WHOLE, COMPUTE, SUM, TIMES };
 
 static int take_step(struct bench *self, int64_t step, double seconds[TIMES], struct error *error)
 {
-    struct adapter *adapter = &self->model.llama.adapter;
-    double targets = (double)self->samples * (self->seq_len - 1), loss = 0;
-    struct update update = {
-        .step = step, .lr = llama_family.lr, .clip = 1, .weight = targets * self->job->place.ranks};
+    struct adapter *adapter = self->model->adapter;
+    double targets = (double)self->samples * self->model->targets, loss = 0;
+    struct update update = {.step = step,
+                            .lr = self->kind->family->lr,
+                            .clip = 1,
+                            .weight = targets * self->job->place.ranks};
     double start = clock_now_seconds();
-    if (compute(self, step, &loss, error) < 0)
+    if (self->kind->run(self->model, self->samples, (struct pass){true, step}, &loss, error) < 0)
         return -1;
     seconds[COMPUTE] = clock_now_seconds() - start;
     if (group_barrier(&self->group, error) < 0)
@@ -112,7 +88,8 @@ static int take_step(struct bench *self, int64_t step, double seconds[TIMES], st
     if (optimizer_measure(&self->optimizer, &update, error) < 0)
         return -1;
     optimizer_apply(&self->optimizer, &update);
-    if (llama_collect_loss(&self->model.llama, &loss, error) < 0) /* waits for the update */
+    float value; /* fetched to wait for the update */
+    if (self->device->ops->download(self->device, &value, adapter->values, sizeof value, error) < 0)
         return -1;
     seconds[WHOLE] = clock_now_seconds() - start;
     self->speed.loss = loss / targets;
@@ -165,13 +142,14 @@ int bench(struct ddlora *job, ddlora_speed_fn *on_speed, void *context)
         speed->host = job->place.host;
         speed->device = self.device->name;
         speed->dtype = device_precision_name(self.device, job->options.precision);
-        speed->tokens = (int64_t)self.samples * self.seq_len;
-        speed->planned_bytes = self.model.llama.plan.bytes;
+        speed->tokens = (int64_t)self.samples * self.model->tokens;
         on_speed(context, speed);
     }
     group_leave(&self.group);
     optimizer_close(&self.optimizer);
-    random_llama_close(&self.model);
+    if (self.model)
+        self.kind->close(self.model);
+    free(self.model);
     device_close(self.device);
     return done ? 0 : -1;
 }

@@ -1,6 +1,7 @@
-/* A tiny whole Llama: its loss, gradients and cached generation. */
+/* Tiny whole models: their losses and gradients, and a Llama's cached generation. */
 #include "trainer/check/checks.h"
 #include "trainer/check/random_llama.h"
+#include "trainer/check/random_wan.h"
 #include "trainer/ops/reference.h"
 
 enum { LONGEST = 17, ROWS = 31, PROMPT = 11 };
@@ -49,6 +50,16 @@ static int find_loss(struct random_llama *model, bool backward, double *loss, st
     return llama_collect_loss(&model->llama, loss, error);
 }
 
+static void keep_training(struct rig *rig, const struct adapter *adapter, double loss)
+{
+    *rig_keep(rig, "the loss", 1) = (float)loss;
+    for (size_t t = 0; t < adapter->tensor_count; t++) {
+        const struct adapter_tensor *tensor = &adapter->tensors[t];
+        rig_keep_floats(rig, tensor->module, adapter->gradients + tensor->at,
+                        (size_t)tensor->rows * tensor->columns);
+    }
+}
+
 static void check_training(struct rig *rig, const void *argument)
 {
     struct random_llama model;
@@ -58,15 +69,8 @@ static void check_training(struct rig *rig, const void *argument)
         shape.recomputed = 0;
     double loss;
     if (rig_ok(rig, load(&model, rig->device, &shape, &rig->error)) &&
-        rig_ok(rig, find_loss(&model, true, &loss, &rig->error))) {
-        const struct adapter *adapter = &model.llama.adapter;
-        *rig_keep(rig, "the loss", 1) = (float)loss;
-        for (size_t t = 0; t < adapter->tensor_count; t++) {
-            const struct adapter_tensor *tensor = &adapter->tensors[t];
-            rig_keep_floats(rig, tensor->module, adapter->gradients + tensor->at,
-                            (size_t)tensor->rows * tensor->columns);
-        }
-    }
+        rig_ok(rig, find_loss(&model, true, &loss, &rig->error)))
+        keep_training(rig, &model.llama.adapter, loss);
     random_llama_close(&model);
 }
 
@@ -84,6 +88,45 @@ static void check_generation(struct rig *rig, const void *argument)
     random_llama_close(&model);
 }
 
+static const struct wan_config tiny_wan = {.dim = 64,
+                                           .ffn = 80,
+                                           .layers = 3,
+                                           .heads = 2,
+                                           .head_size = 32,
+                                           .channels = 4,
+                                           .text_dim = 48,
+                                           .text_rows = 24,
+                                           .time_dim = 32,
+                                           .epsilon = 1e-6f};
+
+struct wan_shape {
+    struct lora lora;
+    int image_dim, recomputed, reattended;
+};
+
+static void check_wan(struct rig *rig, const void *argument)
+{
+    const struct wan_shape *shape = argument;
+    struct wan_config config = tiny_wan;
+    config.image_dim = shape->image_dim;
+    struct clip_size size = {
+        .frames = 3, .height = 6, .width = 10, .text_rows = 17, .image_rows = 13};
+    struct plan plan = {.longest = wan_tokens(size)};
+    if (rig->ops != &reference_backend) {
+        plan.recomputed = shape->recomputed;
+        plan.reattended = shape->reattended;
+    }
+    struct random_wan model;
+    double loss = 0;
+    if (rig_ok(rig, random_wan_open(&model, rig->device, &config, shape->lora, size, &never,
+                                    &rig->error)) &&
+        rig_ok(rig, random_wan_load(&model, &plan, &rig->error)) &&
+        rig_ok(rig, random_wan_run(&model, 1, (struct pass){true, 1}, &loss, &rig->error)))
+        keep_training(rig, &model.wan.adapter, loss);
+    random_wan_close(&model);
+}
+
+#define WAN(...) check_wan, &(const struct wan_shape){__VA_ARGS__}, EXACT_AS_MODEL
 #define MODEL(check, ...) check, &(const struct model_shape){__VA_ARGS__}, EXACT_AS_MODEL
 
 const struct check model_checks[] = {
@@ -92,6 +135,9 @@ const struct check model_checks[] = {
      MODEL(check_training, .lora = {3, 8, 0.2, "q,v,up"}, .tied = true, .recomputed = 2), false},
     {"tiny Llama, generating",
      MODEL(check_generation, .lora = {4, 8, 0, "all"}, .cache_positions = LONGEST), false},
+    {"tiny Wan", WAN(.lora = {4, 8, 0, "attention"}), true},
+    {"tiny Wan I2V, dropout, recomputed",
+     WAN(.lora = {3, 8, 0.2, "all"}, .image_dim = 32, .recomputed = 2, .reattended = 1), false},
     {0},
 };
 

@@ -241,7 +241,7 @@ static void check_attention(struct rig *rig, const void *argument)
     int queries = at.queries.host_starts[count], keys = at.keys.host_starts[count];
     at.q = rig_matrix(rig, queries, at.heads * at.head_size, 8, 2);
     at.k = rig_matrix(rig, keys, at.kv_heads * at.head_size, 16, 2);
-    at.v = rig_matrix(rig, keys, at.kv_heads * at.head_size, 16, 1);
+    at.v = rig_matrix(rig, keys, at.kv_heads * at.head_size, at.causal ? 16 : 32, 1);
     at.out = rig_matrix(rig, queries, at.q.columns, 24, 1);
     at.statistics = rig_floats(rig, (size_t)queries * at.heads, 1);
     int longest = at.queries.longest > at.keys.longest ? at.queries.longest : at.keys.longest;

@@ -1,82 +1,25 @@
 #include "trainer/check/random_llama.h"
 
-#include <stdlib.h>
-
-#include "base/strv.h"
-#include "trainer/ops/host_memory.h"
-
-/* Beyond the pool's limit, far past any cache, weights share memory. */
-enum { PATTERN_LENGTH = 1000003, MAX_POOL_LENGTH = 1 << 30 };
-enum { KEY_WEIGHTS, KEY_ADAPTER, KEY_B, KEY_TOKENS };
-
-static float signed_unit(uint64_t key, uint64_t counter)
-{
-    return 2 * random_unit(key, counter) - 1;
-}
-
-static int fill_pool(struct random_llama *self, const struct llama_config *config,
-                     struct error *error)
-{
-    size_t heads = (size_t)2 * (config->heads + config->kv_heads) * config->head_size;
-    size_t rows = config->layers * (heads + (size_t)3 * config->ffn) +
-                  (size_t)(config->tied ? 1 : 2) * config->vocabulary;
-    size_t length =
-        rows * config->hidden < MAX_POOL_LENGTH ? rows * config->hidden : MAX_POOL_LENGTH;
-    if (!(self->pool = host_allocate(NULL, length * sizeof *self->pool, error)))
-        return -1;
-    self->pool_length = length;
-    float bound = 1 / sqrtf((float)config->hidden);
-    for (size_t i = 0; i < length; i++)
-        self->pool[i] = i < PATTERN_LENGTH ? bf16_from_float(bound * signed_unit(KEY_WEIGHTS, i))
-                                           : self->pool[i - PATTERN_LENGTH];
-    return 0;
-}
-
-static int find(void *context, const char *name, int rows, int columns, struct host_array *weight,
-                struct error *error)
-{
-    (void)error;
-    struct random_llama *self = context;
-    if (rows == 0) {
-        float *vector = arena_array(&self->arena, columns, sizeof *vector);
-        float middle = text_ends_with(name, "norm.weight") ? 1 : 0;
-        for (int i = 0; i < columns; i++)
-            vector[i] = middle + signed_unit(self->taken + strlen(name), i) / 4;
-        *weight = (struct host_array){vector, ELEMENT_F32};
-        return 0;
-    }
-    size_t count = (size_t)rows * columns;
-    if (self->taken + count > self->pool_length)
-        self->taken = 0;
-    *weight = (struct host_array){self->pool + self->taken, ELEMENT_BF16};
-    self->taken += count;
-    return 0;
-}
+enum { KEY_TOKENS = 3 };
 
 int random_llama_open(struct random_llama *self, struct device *device,
                       const struct llama_config *config, struct lora lora, const volatile int *stop,
                       struct error *error)
 {
     *self = (struct random_llama){.llama = {.config = *config, .device = device, .stop = stop}};
-    if (fill_pool(self, config, error) < 0)
+    size_t heads = (size_t)2 * (config->heads + config->kv_heads) * config->head_size;
+    size_t rows = config->layers * (heads + (size_t)3 * config->ffn) +
+                  (size_t)(config->tied ? 1 : 2) * config->vocabulary;
+    if (random_weights_open(&self->weights, rows, config->hidden, error) < 0)
         return -1;
-    return llama_declare(&self->llama, lora, (struct weight_source){find, self}, error);
+    return llama_declare(&self->llama, lora, random_weights_source(&self->weights), error);
 }
 
 int random_llama_load(struct random_llama *self, const struct plan *plan, struct error *error)
 {
-    struct adapter *adapter = &self->llama.adapter;
-    float *values;
-    if (llama_load(&self->llama, plan, error) < 0 ||
-        !(values = adapter_host_vector(adapter, error)))
+    if (llama_load(&self->llama, plan, error) < 0)
         return -1;
-    float bound = 1 / sqrtf((float)self->llama.config.hidden);
-    for (size_t i = 0; i < adapter->length; i++)
-        values[i] = bound * signed_unit(KEY_B, i);
-    adapter_initial_values(adapter, KEY_ADAPTER, values);
-    adapter_upload(adapter, values);
-    free(values);
-    return 0;
+    return random_weights_fill_adapter(&self->weights, &self->llama.adapter, error);
 }
 
 void random_llama_pack(struct random_llama *self, const int *lengths, int count, int unlabelled)
@@ -107,6 +50,6 @@ void random_llama_pack(struct random_llama *self, const int *lengths, int count,
 void random_llama_close(struct random_llama *self)
 {
     llama_free(&self->llama);
-    host_release(NULL, self->pool);
+    random_weights_close(&self->weights);
     arena_free(&self->arena);
 }

@@ -4,6 +4,7 @@ trainer_data_libdata_la_SOURCES = \
 	trainer/data/chat.c trainer/data/chat.h \
 	trainer/data/chat_format.c trainer/data/chat_format.h \
 	trainer/data/chat_template.c trainer/data/chat_template.h \
+	trainer/data/clips.c trainer/data/clips.h \
 	trainer/data/dataset.c trainer/data/dataset.h \
 	trainer/data/fingerprint.c trainer/data/fingerprint.h \
 	trainer/data/jinja.c trainer/data/jinja.h \

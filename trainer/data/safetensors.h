@@ -5,9 +5,16 @@
 
 #include "base/error.h"
 #include "trainer/data/fingerprint.h"
+#include "trainer/ops/element.h"
 
 enum stored_type { STORED_F32, STORED_F16, STORED_BF16, STORED_OTHER };
 enum { STORED_MAX_DIMS = 8 };
+
+/* Not for STORED_OTHER. */
+static inline enum element_type stored_element_type(enum stored_type type)
+{
+    return type == STORED_F32 ? ELEMENT_F32 : type == STORED_F16 ? ELEMENT_F16 : ELEMENT_BF16;
+}
 
 struct stored_tensor {
     const char *name;

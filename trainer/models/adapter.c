@@ -2,6 +2,26 @@
 
 #include <stdlib.h>
 
+#include "base/strv.h"
+
+int lora_mark_targets(const char *targets, bool (*mark)(void *context, const char *target),
+                      void *context, const char *choices, struct error *error)
+{
+    if (!targets)
+        return 0;
+    struct strv list = {0};
+    strv_split(&list, targets, ", ");
+    size_t known = 0;
+    while (known < list.count && mark(context, list.items[known]))
+        known++;
+    int result = 0;
+    if (known == 0 || known < list.count)
+        result = error_set(error, "cannot adapt '%s': the targets are %s, or attention, mlp or all",
+                           list.count ? list.items[known] : targets, choices);
+    strv_free(&list);
+    return result;
+}
+
 static void add_tensor(struct adapter *adapter, const char *module, bool is_b, int rows,
                        int columns)
 {

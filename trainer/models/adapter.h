@@ -11,6 +11,10 @@ struct lora {
     const char *targets; /* as for --targets; NULL for none */
 };
 
+/* Calls `mark` for each name in the list, and fails on one that it does not know. */
+int lora_mark_targets(const char *targets, bool (*mark)(void *context, const char *target),
+                      void *context, const char *choices, struct error *error);
+
 /* A is [rank, inputs] and B is [outputs, rank]. */
 struct adapter_tensor {
     const char *module; /* the frozen weight's name, without ".weight" */

@@ -9,6 +9,11 @@ struct block {
     uintptr_t next;
 };
 
+static inline int larger(int a, int b)
+{
+    return a > b ? a : b;
+}
+
 static inline void *block_array(struct block *block, size_t count, size_t size)
 {
     uintptr_t start = block->next;
@@ -22,4 +27,10 @@ static inline struct matrix block_matrix(struct block *block, int rows, int colu
     int stride = (columns + spare + 7) / 8 * 8;
     void *data = block_array(block, (size_t)rows * stride, element_bytes(block->device->type));
     return (struct matrix){columns ? data : NULL, rows, columns, stride};
+}
+
+static inline void workload_cover(struct workload *workload, const struct linear_spec *spec)
+{
+    workload->widest = larger(workload->widest, larger(spec->inputs, linear_outputs(spec)));
+    workload->low_rank = larger(workload->low_rank, linear_low_columns(spec));
 }

@@ -11,6 +11,7 @@
 struct model {
     struct adapter *adapter;
     int layers;
+    const char *objective; /* the options of its loss, where it has any */
 };
 
 /* The first member of a family's own data set. */
@@ -48,6 +49,7 @@ struct family {
     struct lora lora; /* the defaults */
     double lr;
     const char *adapter_file; /* the name of the weights that write_adapter writes */
+    bool whole_samples;       /* see plan_request */
 
     /* Reads the config and the weights' headers and declares the linears. Loads nothing. */
     struct model *(*open)(const struct model_request *request, struct error *error);
@@ -80,3 +82,5 @@ struct family {
 
 /* The family of the model in a folder. Any other kind of model is refused by name. */
 const struct family *family_of(const char *folder, struct error *error);
+/* For families: waits for the device, adds its `*sum` to `*loss`, and clears it. */
+int family_collect_loss(struct device *device, double *sum, double *loss, struct error *error);

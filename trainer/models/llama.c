@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/strv.h"
-
 enum { PROJECTION_COUNT = 7 };
 
 static const struct projection {
@@ -27,8 +25,9 @@ struct builder {
     struct error *error;
 };
 
-static bool mark_target(struct builder *builder, const char *target)
+static bool mark_target(void *context, const char *target)
 {
+    struct builder *builder = context;
     bool known = false;
     for (int i = 0; i < PROJECTION_COUNT; i++) {
         const struct projection *of = &projections[i];
@@ -38,23 +37,6 @@ static bool mark_target(struct builder *builder, const char *target)
                 known = builder->adapted[i] = true;
     }
     return known;
-}
-
-static int mark_targets(struct builder *builder, const char *targets)
-{
-    struct strv list = {0};
-    strv_split(&list, targets, ", ");
-    size_t known = 0;
-    while (known < list.count && mark_target(builder, list.items[known]))
-        known++;
-    int result = 0;
-    if (known == 0 || known < list.count)
-        result = error_set(builder->error,
-                           "cannot adapt '%s': the targets are q_proj, k_proj, v_proj, o_proj, "
-                           "gate_proj, up_proj and down_proj, or attention, mlp or all",
-                           list.count ? list.items[known] : targets);
-    strv_free(&list);
-    return result;
 }
 
 static int find(struct builder *builder, const char *module, const char *kind, int rows,
@@ -126,9 +108,11 @@ static struct adapter_linear *declare_table(struct builder *builder, const char 
 
 static int declare_all(struct builder *builder, const char *targets)
 {
+    static const char choices[] =
+        "q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj";
     struct llama *llama = builder->llama;
     bool tied = llama->config.tied;
-    if ((targets && mark_targets(builder, targets) < 0) ||
+    if (lora_mark_targets(targets, mark_target, builder, choices, builder->error) < 0 ||
         !(llama->embedding = declare_table(builder, "model.embed_tokens", !tied)))
         return -1;
     for (int number = 0; number < llama->config.layers; number++)

@@ -5,15 +5,9 @@
 #include "trainer/data/packer.h"
 #include "trainer/models/family.h"
 #include "trainer/models/llama_config.h"
+#include "trainer/models/weights.h"
 
 enum { LLAMA_QKV, LLAMA_OUT, LLAMA_GATE_UP, LLAMA_DOWN, LLAMA_LINEARS };
-
-struct weight_source {
-    /* A vector has 0 rows. The weight outlives the network. */
-    int (*find)(void *context, const char *name, int rows, int columns, struct host_array *weight,
-                struct error *error);
-    void *context;
-};
 
 struct llama_norm {
     struct host_array stored;

@@ -2,44 +2,21 @@
 
 #include <math.h>
 
-#include "trainer/data/json_fields.h"
-
-enum { REQUIRED = 0 };
-
-/* `*value` comes in as the default, or as REQUIRED. */
-static int read_size(const json_t *json, const char *key, int max, int *value, struct error *error)
-{
-    const json_t *field = field_get(json, key);
-    double number = field ? json_number_value(field) : *value;
-    if (number < 1 || number > max || number != floor(number))
-        return error_set(error, "%s must be a whole number from 1 to %d", key, max);
-    *value = (int)number;
-    return 0;
-}
-
-static int read_positive(const json_t *json, const char *key, float *value, struct error *error)
-{
-    const json_t *field = field_get(json, key);
-    double number = field ? json_number_value(field) : *value;
-    if (number < 1e-30 || number > 1e30)
-        return error_set(error, "%s must be a number above 0", key);
-    *value = (float)number;
-    return 0;
-}
+#include "trainer/models/config.h"
 
 static int read_sizes(const json_t *json, struct llama_config *config, struct error *error)
 {
-    if (read_size(json, "hidden_size", 1 << 16, &config->hidden, error) < 0 ||
-        read_size(json, "intermediate_size", 1 << 19, &config->ffn, error) < 0 ||
-        read_size(json, "num_hidden_layers", 1 << 10, &config->layers, error) < 0 ||
-        read_size(json, "num_attention_heads", 1 << 9, &config->heads, error) < 0 ||
-        read_size(json, "vocab_size", 1 << 22, &config->vocabulary, error) < 0 ||
-        read_size(json, "max_position_embeddings", 1 << 30, &config->max_positions, error) < 0)
+    if (config_size(json, "hidden_size", 1 << 16, &config->hidden, error) < 0 ||
+        config_size(json, "intermediate_size", 1 << 19, &config->ffn, error) < 0 ||
+        config_size(json, "num_hidden_layers", 1 << 10, &config->layers, error) < 0 ||
+        config_size(json, "num_attention_heads", 1 << 9, &config->heads, error) < 0 ||
+        config_size(json, "vocab_size", 1 << 22, &config->vocabulary, error) < 0 ||
+        config_size(json, "max_position_embeddings", 1 << 30, &config->max_positions, error) < 0)
         return -1;
     config->kv_heads = config->heads;
     config->head_size = config->hidden / config->heads;
-    if (read_size(json, "num_key_value_heads", config->heads, &config->kv_heads, error) < 0 ||
-        read_size(json, "head_dim", 1 << 10, &config->head_size, error) < 0)
+    if (config_size(json, "num_key_value_heads", config->heads, &config->kv_heads, error) < 0 ||
+        config_size(json, "head_dim", 1 << 10, &config->head_size, error) < 0)
         return -1;
     if (config->heads % config->kv_heads)
         return error_set(error, "num_key_value_heads must divide num_attention_heads");
@@ -62,8 +39,8 @@ static int read_rope(const json_t *json, struct llama_config *config, struct err
     if (rope && !json_is_object(rope))
         return error_set(error, "%s must be an object", key);
     if (refuse_partial_rope(json, error) < 0 || refuse_partial_rope(rope, error) < 0 ||
-        read_positive(json, "rope_theta", &config->theta, error) < 0 ||
-        read_positive(rope, "rope_theta", &config->theta, error) < 0)
+        config_positive(json, "rope_theta", &config->theta, error) < 0 ||
+        config_positive(rope, "rope_theta", &config->theta, error) < 0)
         return -1;
     const char *type = field_text(rope, field_get(rope, "rope_type") ? "rope_type" : "type");
     if (!*type || strcmp(type, "default") == 0)
@@ -72,11 +49,11 @@ static int read_rope(const json_t *json, struct llama_config *config, struct err
         return error_set(error, "rope_type '%s' is not supported, only 'default' and 'llama3'",
                          type);
     config->original_positions = (float)config->max_positions;
-    if (read_positive(rope, "factor", &config->rope_factor, error) < 0 ||
-        read_positive(rope, "low_freq_factor", &config->low_frequency, error) < 0 ||
-        read_positive(rope, "high_freq_factor", &config->high_frequency, error) < 0 ||
-        read_positive(rope, "original_max_position_embeddings", &config->original_positions,
-                      error) < 0)
+    if (config_positive(rope, "factor", &config->rope_factor, error) < 0 ||
+        config_positive(rope, "low_freq_factor", &config->low_frequency, error) < 0 ||
+        config_positive(rope, "high_freq_factor", &config->high_frequency, error) < 0 ||
+        config_positive(rope, "original_max_position_embeddings", &config->original_positions,
+                        error) < 0)
         return error_prefix(error, "%s", key);
     return 0;
 }
@@ -109,7 +86,7 @@ int llama_config_parse(const json_t *json, struct llama_config *config, struct e
         .mlp_bias = field_is_set(json, "mlp_bias"),
     };
     if (refuse_variants(json, error) < 0 || read_sizes(json, config, error) < 0 ||
-        read_positive(json, "rms_norm_eps", &config->epsilon, error) < 0)
+        config_positive(json, "rms_norm_eps", &config->epsilon, error) < 0)
         return -1;
     return read_rope(json, config, error);
 }

@@ -46,6 +46,8 @@ static int open_parts(struct llama_model *self, const struct model_request *requ
 {
     const char *folder = request->folder;
     struct llama *llama = &self->llama;
+    if (request->options->timesteps != UNSET || request->options->shift != UNSET)
+        return error_set(error, "--timesteps and --shift are for video models");
     if (read_config(folder, &llama->config, error) < 0 ||
         weights_adopt(&self->weights, safetensors_open_folder(folder, "model", error)) < 0)
         return -1;
@@ -70,7 +72,8 @@ static struct model *open_model(const struct model_request *request, struct erro
         close_model(&self->model);
         return NULL;
     }
-    self->model = (struct model){&self->llama.adapter, self->llama.config.layers};
+    self->model =
+        (struct model){.adapter = &self->llama.adapter, .layers = self->llama.config.layers};
     return &self->model;
 }
 

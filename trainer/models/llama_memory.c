@@ -4,11 +4,6 @@
 #include "trainer/models/block.h"
 #include "trainer/models/llama.h"
 
-static int larger(int a, int b)
-{
-    return a > b ? a : b;
-}
-
 static int positions_of(const struct llama *llama, const struct plan *plan)
 {
     return larger(plan->longest, llama->cache_positions);
@@ -107,11 +102,8 @@ static struct workload workload_of(const struct llama *llama, const struct plan 
                                 .dropout = llama->adapter.lora.dropout > 0,
                                 .logit_rows = plan->logit_rows,
                                 .vocabulary = llama->config.vocabulary};
-    for (int linear = 0; linear < LLAMA_LINEARS; linear++) {
-        const struct linear_spec *spec = spec_of(llama, linear);
-        workload.widest = larger(workload.widest, larger(spec->inputs, linear_outputs(spec)));
-        workload.low_rank = larger(workload.low_rank, linear_low_columns(spec));
-    }
+    for (int linear = 0; linear < LLAMA_LINEARS; linear++)
+        workload_cover(&workload, spec_of(llama, linear));
     return workload;
 }
 
@@ -145,12 +137,7 @@ int llama_plan(const struct llama *llama, int longest, int samples, size_t other
 
 static void upload_norm(const struct llama *llama, const struct llama_norm *norm)
 {
-    int count = llama->config.hidden;
-    float *host = xcalloc(count, sizeof *host);
-    for (int i = 0; i < count; i++)
-        host[i] = element_get(norm->stored.data, norm->stored.type, i);
-    llama->device->ops->upload(llama->device, norm->weight, host, count * sizeof *host);
-    free(host);
+    weights_upload(llama->device, norm->weight, norm->stored, llama->config.hidden);
 }
 
 static void upload_constants(const struct llama *llama)

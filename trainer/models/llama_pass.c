@@ -297,13 +297,7 @@ int llama_run(struct llama *llama, const struct micro_batch *batch, struct pass 
 
 int llama_collect_loss(struct llama *llama, double *loss, struct error *error)
 {
-    struct device *device = llama->device;
-    double sum;
-    if (device->ops->download(device, &sum, llama->loss, sizeof sum, error) < 0)
-        return -1;
-    device->ops->zero(device, llama->loss, sizeof sum);
-    *loss += sum;
-    return 0;
+    return family_collect_loss(llama->device, llama->loss, loss, error);
 }
 
 static int read_last_logits(const struct flow *flow, float *logits, struct error *error)

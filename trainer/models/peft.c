@@ -6,7 +6,6 @@
 #include "base/strv.h"
 #include "trainer/data/json_fields.h"
 #include "trainer/data/model_folder.h"
-#include "trainer/models/weights.h"
 #include "trainer/options.h"
 
 #define PEFT_CONFIG "adapter_config.json"
@@ -67,7 +66,7 @@ static int refuse_variants(const json_t *config, struct error *error)
         "arrow_config",      "fan_in_fan_out",    "trainable_token_indices"};
     /* These subtract the adapter's start from the base model. */
     static const char *const starts[] = {"pissa", "olora", "corda", "loftq", "lora_ga"};
-    if (!field_is(config, "peft_type", "LORA"))
+    if (field_get(config, "peft_type") && !field_is(config, "peft_type", "LORA"))
         return error_set(error, "peft_type '%s' is not supported, only 'LORA'",
                          field_text(config, "peft_type"));
     for (size_t i = 0; i < COUNT_OF(variants); i++)
@@ -79,8 +78,10 @@ static int refuse_variants(const json_t *config, struct error *error)
     return 0;
 }
 
-static int read_scale(const json_t *config, struct lora *lora, struct error *error)
+int peft_parse_config(const json_t *config, struct lora *lora, struct error *error)
 {
+    if (refuse_variants(config, error) < 0)
+        return -1;
     const json_t *rank = field_get(config, "r");
     lora->alpha = json_number_value(field_get(config, "lora_alpha"));
     if (!value_is_index(rank, MAX_RANK + 1) || json_integer_value(rank) == 0 || lora->alpha <= 0)
@@ -96,25 +97,30 @@ int peft_read_lora(const char *folder, struct arena *arena, struct lora *lora, s
     json_t *config = model_folder_json(folder, PEFT_CONFIG, error);
     if (!config)
         return -1;
-    bool usable = refuse_variants(config, error) == 0 && read_scale(config, lora, error) == 0;
+    bool usable = peft_parse_config(config, lora, error) == 0;
     json_decref(config);
     return usable ? read_targets(folder, arena, lora, error)
                   : error_prefix(error, "%s/" PEFT_CONFIG, folder);
 }
 
-static int take_tensors(const struct adapter *adapter, struct weights *weights, struct arena *names,
-                        float *values, struct error *error)
+int peft_take_tensor(struct weights *weights, const char *name, const struct adapter_tensor *tensor,
+                     float *values, struct error *error)
 {
-    for (size_t t = 0; t < adapter->tensor_count; t++) {
-        const struct adapter_tensor *tensor = &adapter->tensors[t];
-        struct host_array stored;
-        if (weights_take(weights, tensor_name(names, tensor), tensor->rows, tensor->columns,
-                         &stored, error) < 0)
-            return -1;
-        for (size_t i = 0; i < (size_t)tensor->rows * tensor->columns; i++)
-            values[tensor->at + i] = element_get(stored.data, stored.type, i);
-    }
-    return weights_check_all_taken(weights, NULL, error);
+    struct host_array stored;
+    if (weights_take(weights, name, tensor->rows, tensor->columns, &stored, error) < 0)
+        return -1;
+    weights_widen(stored, (size_t)tensor->rows * tensor->columns, values + tensor->at);
+    return 0;
+}
+
+struct stored_tensor peft_stored_tensor(const char *name, const struct adapter_tensor *tensor,
+                                        const float *values)
+{
+    return (struct stored_tensor){.name = name,
+                                  .type = STORED_F32,
+                                  .dims = 2,
+                                  .shape = {tensor->rows, tensor->columns},
+                                  .data = values + tensor->at};
 }
 
 int peft_read(const struct adapter *adapter, const char *folder, float *values, struct error *error)
@@ -123,7 +129,12 @@ int peft_read(const struct adapter *adapter, const char *folder, float *values, 
     if (weights_adopt(&weights, open_weights(folder, error)) < 0)
         return -1;
     struct arena names = {0};
-    int result = take_tensors(adapter, &weights, &names, values, error);
+    int result = 0;
+    for (size_t t = 0; result == 0 && t < adapter->tensor_count; t++)
+        result = peft_take_tensor(&weights, tensor_name(&names, &adapter->tensors[t]),
+                                  &adapter->tensors[t], values, error);
+    if (result == 0)
+        result = weights_check_all_taken(&weights, NULL, error);
     arena_free(&names);
     weights_close(&weights);
     return result < 0 ? error_prefix(error, "the adapter in %s does not fit", folder) : 0;
@@ -166,11 +177,7 @@ int peft_write(const struct adapter *adapter, const char *base_model, const char
     struct stored_tensor *stored = arena_array(&arena, adapter->tensor_count, sizeof *stored);
     for (size_t t = 0; t < adapter->tensor_count; t++) {
         const struct adapter_tensor *tensor = &adapter->tensors[t];
-        stored[t] = (struct stored_tensor){.name = tensor_name(&arena, tensor),
-                                           .type = STORED_F32,
-                                           .dims = 2,
-                                           .shape = {tensor->rows, tensor->columns},
-                                           .data = values + tensor->at};
+        stored[t] = peft_stored_tensor(tensor_name(&arena, tensor), tensor, values);
     }
     int result = write_config(adapter, base_model, arena_printf(&arena, "%s/" PEFT_CONFIG, folder),
                               &arena, error);

@@ -28,6 +28,8 @@ static bool shrink(const struct device *device, const struct plan_request *reque
         plan->pack_rows = fewer > plan->longest ? fewer : plan->longest;
     } else if (can_recompute) {
         plan->recomputed++;
+    } else if (request->whole_samples && plan->reattended < plan->recomputed) {
+        plan->reattended++;
     } else if (plan->logit_rows > MIN_LOGIT_ROWS) {
         plan->logit_rows /= 2;
     } else {
@@ -36,12 +38,22 @@ static bool shrink(const struct device *device, const struct plan_request *reque
     return true;
 }
 
+static const char *advice(const struct device *device, const struct plan_request *request)
+{
+    if (request->fixed_bytes >= device->free_bytes)
+        return "Use a smaller model or a larger device";
+    return request->whole_samples ? "Smaller clips (ddprepare --max-pixels or --frames) need less"
+                                  : "Shorter samples (--seq-len) need less";
+}
+
 int plan_make(const struct device *device, const struct plan_request *request, struct plan *plan,
               struct error *error)
 {
     *plan = (struct plan){
         .longest = request->longest,
-        .pack_rows = least(device->best_rows, (int64_t)request->samples * request->longest),
+        .pack_rows = request->whole_samples
+                         ? request->longest
+                         : least(device->best_rows, (int64_t)request->samples * request->longest),
         .logit_rows = device->best_logit_rows,
     };
     while (!fits(device, request, plan)) {
@@ -52,9 +64,7 @@ int plan_make(const struct device *device, const struct plan_request *request, s
                              "%zu MiB. %s",
                              device->name, request->fixed_bytes >> 20, plan->longest,
                              (plan->bytes - request->fixed_bytes) >> 20, device->free_bytes >> 20,
-                             request->fixed_bytes < device->free_bytes
-                                 ? "Shorter samples (--seq-len) need less"
-                                 : "Use a smaller model or a larger device");
+                             advice(device, request));
     }
     return 0;
 }

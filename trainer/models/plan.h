@@ -9,12 +9,16 @@ struct plan {
     int rows;             /* room for either */
     int logit_rows;
     int recomputed; /* layers that keep only their input, and run again in the backward pass */
+    int reattended; /* with `whole_samples`: how many of those run their attention again too */
     size_t bytes;
 };
 
 struct plan_request {
     int longest, samples; /* the longest sample, and the most that a rank may get at once */
     int layers;
+    /* Samples are never packed or cut, and so long that attention is most of their work: a
+     * recomputed layer keeps its attention's output, while there is room. */
+    bool whole_samples;
     size_t fixed_bytes; /* weights, adapter and optimizer */
     size_t (*working_bytes)(const void *model, const struct plan *plan);
     const void *model;

@@ -24,15 +24,16 @@ void weights_close(struct weights *weights)
 static bool has_shape(const struct stored_tensor *tensor, int rows, int columns)
 {
     if (rows == 0)
-        return tensor->dims == 1 && tensor->shape[0] == columns;
-    return tensor->dims == 2 && tensor->shape[0] == rows && tensor->shape[1] == columns;
+        return columns ? tensor->dims == 1 && tensor->shape[0] == columns : tensor->dims == 0;
+    double length = 1;
+    for (int i = 1; i < tensor->dims; i++)
+        length *= (double)tensor->shape[i];
+    return tensor->dims >= 2 && tensor->shape[0] == rows && length == columns;
 }
 
 int weights_take(void *context, const char *name, int rows, int columns, struct host_array *weight,
                  struct error *error)
 {
-    static const enum element_type types[] = {
-        [STORED_F32] = ELEMENT_F32, [STORED_F16] = ELEMENT_F16, [STORED_BF16] = ELEMENT_BF16};
     struct weights *weights = context;
     const struct stored_tensor *tensor = safetensors_find(weights->file, name);
     if (!tensor)
@@ -45,7 +46,7 @@ int weights_take(void *context, const char *name, int rows, int columns, struct 
                          rows ? rows : 1, columns);
     size_t count;
     weights->taken[tensor - safetensors_list(weights->file, &count)] = true;
-    *weight = (struct host_array){tensor->data, types[tensor->type]};
+    *weight = (struct host_array){tensor->data, stored_element_type(tensor->type)};
     return 0;
 }
 
@@ -58,4 +59,18 @@ int weights_check_all_taken(const struct weights *weights, const char *harmless,
         if (!weights->taken[i] && !(harmless && text_ends_with(tensors[i].name, harmless)))
             return error_set(error, "the tensor %s is not supported", tensors[i].name);
     return 0;
+}
+
+void weights_widen(struct host_array stored, size_t count, float *values)
+{
+    for (size_t i = 0; i < count; i++)
+        values[i] = element_get(stored.data, stored.type, i);
+}
+
+void weights_upload(struct device *device, float *to, struct host_array stored, size_t count)
+{
+    float *host = xcalloc(count, sizeof *host);
+    weights_widen(stored, count, host);
+    device->ops->upload(device, to, host, count * sizeof *host);
+    free(host);
 }

@@ -103,6 +103,7 @@ static int plan_memory(struct run *run, struct error *error)
         .longest = longest,
         .samples = run->order.batch,
         .layers = run->model->layers,
+        .whole_samples = run->family->whole_samples,
         .fixed_bytes = adapter_load_bytes(adapter) + optimizer_bytes(adapter) + host_bytes,
         .working_bytes = run->family->working_bytes,
         .model = run->model,
@@ -162,6 +163,8 @@ static void identify(struct run *run)
     identity_add_print(identity, FOR_THE_RUN, "--data (as tokens)", &run->data->fingerprint);
     identity_add_print(identity, FOR_THIS_START, "--eval-data (as tokens)",
                        run->held_out ? &run->held_out->fingerprint : NULL);
+    if (run->model->objective)
+        identity_add(identity, FOR_THE_RUN, "the loss", "%s", run->model->objective);
     identify_adapter(run);
     identify_options(run);
 }
