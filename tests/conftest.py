@@ -1,9 +1,28 @@
 """Fixtures for the whole-program tests. They run what scripts/build installed."""
 
+import contextlib
+
 import pytest
 
 from harness import Cluster
+from launching import Job
 from ssh_lab import Lab
+
+
+@pytest.fixture(scope="session", autouse=True)
+def keep_the_machine_clean(tmp_path_factory):
+    """Job records and local ranks' logs go with the tests' other files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+        yield
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts ddlaunch in the background: launch(ARGUMENT..., on=CLUSTER)."""
+    with contextlib.ExitStack() as jobs:
+        yield lambda *arguments, **options: jobs.enter_context(Job(tmp_path, *arguments, **options))
 
 
 @pytest.fixture(scope="session")
