@@ -36,6 +36,7 @@ if TRAINER
 include trainer/data/local.mk
 include trainer/local.mk
 endif
+include tests/sim/local.mk
 include tests/fuzz/local.mk
 
 if HAVE_CMOCKA

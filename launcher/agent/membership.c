@@ -143,6 +143,9 @@ static void message_cb(void *context, const struct control *message)
         session_say(m->node->session, CHANNEL_NOTICE, "%s", message->text);
     } else if (message->type == CONTROL_DISMISS && m->is_joined) {
         lose_coordinator(m, false, "it has given this node up");
+    } else if (message->type == CONTROL_DISMISS) {
+        /* It may have admitted this token and given it up without our hearing of either. */
+        randombytes_buf(&m->node->info.token, sizeof m->node->info.token);
     } else if (m->is_joined && message->round >= m->round) {
         take_order(m, message);
     }

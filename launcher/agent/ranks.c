@@ -136,6 +136,12 @@ static void sweep_cb(void *context)
 {
     struct ranks *ranks = context;
     report_start_failures(ranks);
+    /* What the ranks leave behind gets TERM, since a shell's background jobs ignore INT. */
+    if (!ranks->running && ranks->stop_signal && ranks->stop_signal != SIGTERM &&
+        ranks->stop_signal != SIGKILL) {
+        ranks->stop_signal = SIGTERM;
+        buffer_free(&ranks->signalled);
+    }
     if (!ranks->running)
         ranks_stop(ranks, SIGTERM);
     if (!ranks->stop_signal)

@@ -175,7 +175,9 @@ bool session_has_room(const struct session *session)
 
 bool session_has_reader(const struct session *session)
 {
-    return session->wire && clock_now_ms() - session->heard_ms < CHANNEL_ABSENT_MS;
+    /* Where ddlaunch cannot come back, only its channel's end says that it is gone. */
+    return session->wire &&
+           (!session->handover || clock_now_ms() - session->heard_ms < CHANNEL_ABSENT_MS);
 }
 
 bool session_is_settled(const struct session *session)

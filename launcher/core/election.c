@@ -5,7 +5,10 @@
 #include "base/alloc.h"
 
 /* Lets the last orphans report, and lets a coordinator that is still there ask for a tie first. */
-enum { SETTLE_MS = 1500 };
+enum {
+    SETTLE_MS = 1500,
+    INCUMBENT_MS = 3000, /* more if it is in reach: new agents may be waiting for it to admit them */
+};
 
 void election_init(struct election *election, int count)
 {
@@ -49,7 +52,8 @@ bool election_run(struct election *election, int64_t now_ms)
     }
     if (!election->due_ms)
         election->due_ms = now_ms + SETTLE_MS;
-    if (now_ms < election->due_ms)
+    bool has_incumbent = election->standings[election->coordinator] == STANDING_JOINED;
+    if (now_ms < election->due_ms + (has_incumbent ? INCUMBENT_MS : 0))
         return false;
     for (int node = election->count - 1; node >= 0; node--) {
         if (election->standings[node] == STANDING_ORPHAN)

@@ -17,3 +17,8 @@ launcher_core_libcore_la_SOURCES = \
 
 core_libs = launcher/core/libcore.la rendezvous/libcontrol.la hostfiles/libhostfiles.la \
 	launcher/os/libos.la base/libbase.la
+
+unit_tests += tests/unit/test_link tests/unit/test_network tests/unit/test_verdict
+tests_unit_test_link_LDADD = $(core_libs) $(CMOCKA_LIBS)
+tests_unit_test_network_LDADD = $(core_libs) $(CMOCKA_LIBS)
+tests_unit_test_verdict_LDADD = $(core_libs) $(CMOCKA_LIBS)

@@ -76,17 +76,19 @@ static void die(struct site *site, const char *why)
     free(copy);
 }
 
-/* Only ssh's own failure leaves it open whether the agent lives. */
+/* Only the node can say whether the agent lives, or has left its last messages in a file. */
 static void session_over(struct site *site, int exit_code, const char *why)
 {
     const struct site_setting *setting = site->setting;
-    bool may_live = site->state == SITE_READY && *site->attach_name &&
-                    (exit_code == SSH_FAILED || site->is_away);
-    if (may_live && !site->is_away)
+    bool may_live = site->state == SITE_READY && *site->attach_name;
+    if (may_live && exit_code != SSH_FAILED) {
+        site->last_ending = arena_strdup(&site->arena, why);
+    } else if (may_live && !site->is_away) {
+        site->is_away = true;
         setting->handlers->notice(setting->context, site, "ssh lost the connection; reconnecting");
+    }
     if (may_live) {
         drop_session(site);
-        site->is_away = true;
         timer_once(site->timer, site->retry_ms);
         site->retry_ms = site->retry_ms ? 2 * site->retry_ms : FIRST_RETRY_MS;
         if (site->retry_ms > LAST_RETRY_MS)
@@ -119,9 +121,11 @@ static void take_message(struct site *site, const struct channel_message *messag
 {
     const struct site_setting *setting = site->setting;
     if (site->is_attaching) {
+        if (site->is_away)
+            setting->handlers->notice(setting->context, site, "connected again");
         site->is_attaching = site->is_away = false;
+        site->last_ending = NULL;
         site->retry_ms = 0;
-        setting->handlers->notice(setting->context, site, "connected again");
         setting->handlers->reattached(setting->context, site);
     }
     if (message->sequence <= site->received || site->state == SITE_DONE)
@@ -148,7 +152,7 @@ static void frame_cb(void *context, const void *bytes, size_t length)
     if (!channel_decode(bytes, length, &arena, &message))
         session_over(site, SSH_FAILED, "the agent's messages were garbled on the way");
     else if (message.type == CHANNEL_NO_AGENT && site->state != SITE_DONE)
-        die(site, "the agent is gone");
+        die(site, site->last_ending ? site->last_ending : "the agent is gone");
     else
         take_message(site, &message);
     arena_free(&arena);
@@ -222,6 +226,7 @@ static void restart_cb(void *context)
         arena_free(&site->arena);
         site->state = SITE_PREPARING;
         site->attach_name = "";
+        site->last_ending = NULL;
         site->received = site->acknowledged = site->retry_ms = 0;
         site->is_away = false;
         site->epoch = -1;

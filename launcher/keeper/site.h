@@ -46,6 +46,7 @@ struct site {
     struct arena arena;
     struct dial whereabouts;
     const char *attach_name;
+    const char *last_ending; /* of a session that ssh did not lose */
 
     struct agent_start *ssh;
     struct local_start *local;
