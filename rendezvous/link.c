@@ -144,6 +144,11 @@ struct link *link_open(struct event_base *base, int fd, bool is_dialler,
         .handlers = handlers,
         .context = context,
     };
+    /* Pings that are still queued at the close must not arrive later, and pass for signs of life.
+     */
+    if (is_dialler)
+        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
+                   sizeof(struct linger));
     crypto_kx_keypair(link->public_key, link->private_key);
     uint8_t hello[LINK_FIRST_BYTE];
     memcpy(mempcpy(hello, GREETING, sizeof GREETING), link->public_key, sizeof link->public_key);

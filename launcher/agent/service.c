@@ -55,7 +55,7 @@ static void send_cb(void *context, int node, const struct control *message)
     struct service *service = context;
     if (service->agents[node])
         link_send(service->agents[node]->link, message);
-    /* Only a tick dismisses an agent that has a link, so none of its handlers is running. */
+    /* A tick or a successor dismisses an agent, so none of its own link's handlers is running. */
     if (service->agents[node] && message->type == CONTROL_DISMISS)
         peer_close(service->agents[node]);
 }

@@ -8,9 +8,10 @@
 #include "launcher/core/round.h"
 
 enum {
-    CULPRIT_WAIT_MS = 3000,  /* after a follow-on error, for the rank that caused it */
-    TIE_WAIT_MS = 1000,      /* for ddlaunch's word, before ranks are killed */
-    TAKEOVER_WAIT_MS = 3000, /* for the last coordinator's side to have killed its ranks */
+    CULPRIT_WAIT_MS = 3000, /* after a follow-on error, for the rank that caused it */
+    TIE_WAIT_MS = 1000,     /* for ddlaunch's word, before ranks are killed */
+    /* Beyond --node-timeout, until the last coordinator's leases have all run out. */
+    TAKEOVER_SLACK_MS = SILENT_MS + AGENT_SLACK_MS + 1000,
     PROBE_RETRY_MS = 1000,
     WAITING_NOTICE_MS = 5000,
     FAILURES_TO_SET_ASIDE = 2,
@@ -29,6 +30,8 @@ struct coordinator {
     int64_t gathering_since_ms, last_join_ms, not_before_ms, started_ms;
     int64_t stop_at_ms;     /* 0 while nothing has failed */
     int64_t outvoted_at_ms; /* 0 while there is a majority */
+    int64_t majority_ms;    /* when a majority was last in touch */
+    int64_t no_majority_ms; /* and when there last was none, counting the silent */
     bool is_taking_over, said_waiting, explained_mixture;
     int tie_requests;
     enum { TIE_NONE, TIE_ASKED, TIE_GRANTED } tie;
@@ -112,6 +115,30 @@ static void count_votes(struct coordinator *c)
         c->outvoted_at_ms = 0;
     else if (!c->outvoted_at_ms)
         c->outvoted_at_ms = c->now_ms;
+    if (!has_majority(c))
+        c->no_majority_ms = c->now_ms;
+    int in_touch = c->roster.joined - c->roster.silent;
+    if (!needs_majority(c) || 2 * in_touch + (c->tie == TIE_GRANTED) > c->policy.roster)
+        c->majority_ms = c->now_ms;
+}
+
+/* A lease is renewed only up to the time when a majority was last in touch. A node that stays with
+ * a cut-off coordinator so loses its lease in time, even if no order to stop ever reaches it. */
+static void answer_ping(struct coordinator *c, int number, int64_t sent_ms)
+{
+    count_votes(c);
+    int64_t stale_ms = c->round ? c->now_ms - c->majority_ms : 0;
+    send_to(c, number,
+            &(struct control){.type = CONTROL_PONG,
+                              .sent_ms = sent_ms > stale_ms ? sent_ms - stale_ms : 1});
+}
+
+/* An agent joins only once its ranks are gone. One that has not may still be running the last
+ * coordinator's attempt. */
+static bool may_follow_predecessor(const struct coordinator *c)
+{
+    return !c->is_taking_over || !c->roster.absent ||
+           c->now_ms - c->no_majority_ms >= c->policy.node_timeout_ms + TAKEOVER_SLACK_MS;
 }
 
 /* ---- Gathering ---- */
@@ -189,13 +216,11 @@ static void begin_round(struct coordinator *c)
 
 static void gather(struct coordinator *c)
 {
-    if (c->roster.usable < c->policy.min_nodes || !has_majority(c)) {
-        if (c->is_taking_over)
-            c->not_before_ms = c->now_ms + TAKEOVER_WAIT_MS;
+    if (c->roster.usable < c->policy.min_nodes || !has_majority(c))
         wait_for_nodes(c);
-    } else if (c->now_ms >= c->not_before_ms && !c->roster.silent && has_waited_enough(c)) {
+    else if (c->now_ms >= c->not_before_ms && !c->roster.silent && has_waited_enough(c) &&
+             may_follow_predecessor(c))
         begin_round(c);
-    }
 }
 
 /* ---- An attempt ---- */
@@ -406,6 +431,12 @@ int coordinator_admit(struct coordinator *c, int64_t now_ms, const struct contro
     bool is_known = node->state != NODE_ABSENT && token_equal(node->info.token, join->node.token);
     if (is_known && node->state == NODE_JOINED)
         return number;
+    /* ddlaunch starts one agent on a host, so a new token there shows that the old one is over. */
+    if (node->state == NODE_JOINED && c->policy.has_one_launcher && !c->has_ended) {
+        coordinator_link_closed(c, now_ms, number);
+        lose(c, number);
+        advance(c);
+    }
     /* Its predecessor's ranks must be over, and accounted for, before the number is used again. */
     if (c->has_ended || is_known || node->state == NODE_JOINED || node->place >= 0) {
         *refusal = c->has_ended ? c->end : (struct control){.type = CONTROL_DISMISS};
@@ -430,7 +461,7 @@ void coordinator_receive(struct coordinator *c, int64_t now_ms, int number,
     node->heard_ms = now_ms;
     node->closed_ms = 0;
     if (message->type == CONTROL_JOIN || message->type == CONTROL_PING)
-        send_to(c, number, &(struct control){.type = CONTROL_PONG, .sent_ms = message->sent_ms});
+        answer_ping(c, number, message->sent_ms);
     if (message->type == CONTROL_JOIN && c->has_ended)
         send_to(c, number, &c->end);
     else if (message->type == CONTROL_JOIN && c->round)
@@ -501,7 +532,8 @@ struct coordinator *coordinator_create(int64_t now_ms, const struct policy *poli
         .history = {.attempts = succession.attempts, .restarts_used = succession.restarts_used},
         .gathering_since_ms = now_ms,
         .is_taking_over = succession.epoch > 0,
-        .not_before_ms = succession.epoch > 0 ? now_ms + TAKEOVER_WAIT_MS : 0,
+        .majority_ms = now_ms,
+        .no_majority_ms = now_ms,
     };
     roster_init(&c->roster, &c->policy, own_node);
     return c;

@@ -4,7 +4,7 @@
  * Two attempts never run together. A new one starts only when each node of the last has said that
  * its processes are gone, or has been silent for longer than its lease. Where ddlaunch might have
  * named another coordinator, this one also needs a majority of the agents, or ddlaunch's word on a
- * tie; without that it has its ranks killed. */
+ * tie; without that it renews no lease, and has its ranks killed. */
 #pragma once
 
 #include "base/error.h"

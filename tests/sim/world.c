@@ -74,7 +74,10 @@ static void tell_leader(struct sim_node *node, const struct control *message)
 
 static void hang_up(struct sim_node *node)
 {
-    tell_leader(node, NULL);
+    if (is_reachable(node, node->link_leader) && node->stalled_till_ms <= node->world->now_ms)
+        tell_leader(node, NULL);
+    else
+        empty(&node->up);
     node->has_link = false;
     empty(&node->down);
 }
@@ -165,7 +168,8 @@ static void do_work(struct world *world)
             return;
         some = node->attempt ? node : some;
     }
-    if (!some || world->live_ranks < some->world_size || (world->worked_ms += STEP_MS) < world->work_ms)
+    if (!some || world->live_ranks < some->world_size ||
+        (world->worked_ms += STEP_MS) < world->work_ms)
         return;
     world->is_work_done = true;
     for (struct sim_node *node = world->nodes; node < world->nodes + world->count; node++)
@@ -187,7 +191,8 @@ void world_crash_rank(struct world *world, int index)
 
 static bool is_linked_to(const struct sim_node *node, const struct sim_node *leader)
 {
-    return node->has_link && node->link_leader == index_of(leader) && node->link_epoch == leader->epoch;
+    return node->has_link && node->link_leader == index_of(leader) &&
+           node->link_epoch == leader->epoch;
 }
 
 static void note_cause(struct world *world, const char *text)
@@ -284,17 +289,18 @@ static void dial(struct sim_node *node)
     node->link_epoch = node->epoch;
     node->stalled_till_ms = 0;
     node->heard_ms = node->pinged_ms = world->now_ms;
-    tell_leader(node, &(struct control){.type = CONTROL_JOIN,
-                                        .sent_ms = world->now_ms,
-                                        .node = {.token = node->token,
-                                                 .name = node->name,
-                                                 .index = index_of(node),
-                                                 .slots = 1,
-                                                 .min_nodes = world->policy.min_nodes,
-                                                 .max_nodes = world->policy.max_nodes,
-                                                 .is_spare = index_of(node) >= world->policy.max_nodes,
-                                                 .interfaces = &loopback,
-                                                 .interface_count = 1}});
+    tell_leader(node,
+                &(struct control){.type = CONTROL_JOIN,
+                                  .sent_ms = world->now_ms,
+                                  .node = {.token = node->token,
+                                           .name = node->name,
+                                           .index = index_of(node),
+                                           .slots = 1,
+                                           .min_nodes = world->policy.min_nodes,
+                                           .max_nodes = world->policy.max_nodes,
+                                           .is_spare = index_of(node) >= world->policy.max_nodes,
+                                           .interfaces = &loopback,
+                                           .interface_count = 1}});
     for (int i = 0; i < node->report_count; i++)
         tell_leader(node, &node->reports[i]);
 }
@@ -365,7 +371,8 @@ static void run_agent(struct sim_node *node)
         deliver_up(node, packet);
     if (!node->is_alive)
         return;
-    if (!node->coordinator && lease_has_expired(&node->lease, world->now_ms, world->policy.node_timeout_ms))
+    if (!node->coordinator &&
+        lease_has_expired(&node->lease, world->now_ms, world->policy.node_timeout_ms))
         lose_leader(node);
     if (!node->is_late && !node->is_joined && world->now_ms >= FIRST_DIAL_MS)
         lose_leader(node);

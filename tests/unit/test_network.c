@@ -48,8 +48,9 @@ static const char *choose(struct cluster *cluster)
         return cluster->error.text;
     const char *names = "";
     for (int i = 0; i < cluster->count; i++)
-        names = arena_printf(&cluster->arena, "%s%s%s", names, i ? " " : "",
-                             cluster->nodes[i].interfaces[network_interface(cluster->network, i)].name);
+        names =
+            arena_printf(&cluster->arena, "%s%s%s", names, i ? " " : "",
+                         cluster->nodes[i].interfaces[network_interface(cluster->network, i)].name);
     return names;
 }
 
@@ -96,7 +97,8 @@ TEST(routers_are_preferred_to_a_vpn)
 
 TEST(address_families_are_not_mixed)
 {
-    expect("a,10.0.0.1,24,99 b,fd00::1,64,1", "b,fd00::2,64,1", "a,10.0.0.3,24,99 b,fd00::3,64,1", "b b b");
+    expect("a,10.0.0.1,24,99 b,fd00::1,64,1", "b,fd00::2,64,1", "a,10.0.0.3,24,99 b,fd00::3,64,1",
+           "b b b");
     expect("a,10.0.0.1,24,1", "b,fd00::2,64,1", "a,10.0.0.3,24,1", "cannot mix");
 }
 

@@ -16,7 +16,8 @@ TEST(the_rank_that_began_to_fail_first_is_the_cause_whenever_it_exits)
     struct verdict verdict = {0};
     add(&verdict, 1000, 0, (struct rank_exit){.code = 1, .lost_a_peer = true});
     add(&verdict, 1100, 1, (struct rank_exit){.signal = SIGABRT});
-    add(&verdict, 1500, 2, (struct rank_exit){.code = 9, .was_failing = true, .failing_for_ms = 600});
+    add(&verdict, 1500, 2,
+        (struct rank_exit){.code = 9, .was_failing = true, .failing_for_ms = 600});
     add(&verdict, 1600, 3, (struct rank_exit){.signal = SIGSEGV, .was_told_to_stop = true});
     assert_string_equal(verdict_cause(&verdict)->headline, "rank 2 on host exited with code 9");
     assert_int_equal(verdict_cause(&verdict)->exit_code, 9);
@@ -34,9 +35,12 @@ TEST(clean_exits_and_our_own_signals_are_no_failure)
 
 TEST(a_peer_is_blamed_only_by_a_collective_librarys_error)
 {
-    assert_true(verdict_blames_a_peer("x\nRuntimeError: [gloo/pair.cc:1] Connection reset by peer\n"));
-    assert_true(verdict_blames_a_peer("NCCL error: remote process exited or there was a network error"));
-    assert_false(verdict_blames_a_peer("backend is gloo\nConnectionResetError: Connection reset by peer"));
+    assert_true(
+        verdict_blames_a_peer("x\nRuntimeError: [gloo/pair.cc:1] Connection reset by peer\n"));
+    assert_true(
+        verdict_blames_a_peer("NCCL error: remote process exited or there was a network error"));
+    assert_false(
+        verdict_blames_a_peer("backend is gloo\nConnectionResetError: Connection reset by peer"));
     assert_false(verdict_blames_a_peer("NCCL error: unhandled cuda error"));
 }
 
@@ -44,7 +48,8 @@ TEST(names_that_look_secret_never_travel)
 {
     assert_int_equal(rank_env_travel("TORCH_HUB_TOKEN"), TRAVEL_NEVER);
     assert_int_equal(rank_env_travel("NCCL_IB_PKEY"), TRAVEL_ALWAYS);
-    assert_true(rank_env_looks_secret("--api-key") && rank_env_looks_secret("AWS_SECRET_ACCESS_KEY"));
+    assert_true(rank_env_looks_secret("--api-key") &&
+                rank_env_looks_secret("AWS_SECRET_ACCESS_KEY"));
     assert_false(rank_env_looks_secret("--max-tokens") || rank_env_looks_secret("--tokenizer"));
 }
 
