@@ -1,0 +1,9 @@
+"""Turns videos and captions into the latents and embeddings that ddtrain reads."""
+
+
+class Refusal(Exception):
+    """Nothing can be prepared. The text tells the user why."""
+
+
+class Unusable(Exception):
+    """One clip must be left out. The text tells why, without its name."""

@@ -1,0 +1,3 @@
+from ddprepare.cli import main
+
+raise SystemExit(main())
