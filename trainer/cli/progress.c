@@ -7,23 +7,23 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { MAX_BAR = 30, MIN_BAR = 5, RANK_LABEL_COLUMNS = 8 };
+enum { MAX_BAR = 30, MIN_BAR = 5 };
 static const double memory = 0.9;
 
 struct text {
     char text[128];
 };
 
-/* 0 off a terminal. Under ddlaunch, a label with the host and rank goes before each line. */
+/* 0 off a terminal. ddlaunch tells what its label leaves of the line. */
 static int free_columns(void)
 {
     struct winsize size;
     if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0)
         return size.ws_col ? size.ws_col : 80;
-    const char *columns = getenv("DDLAUNCH_TERMINAL"), *host = getenv("DDLAUNCH_HOST");
+    const char *columns = getenv("DDLAUNCH_TERMINAL");
     if (!columns)
         return 0;
-    long left = strtol(columns, NULL, 10) - (long)strlen(host ? host : "") - RANK_LABEL_COLUMNS;
+    long left = strtol(columns, NULL, 10);
     return left < 20 ? 20 : left > 1000 ? 1000 : (int)left;
 }
 
@@ -56,7 +56,7 @@ static void draw_bar(struct progress *progress, const struct ddlora_step *step, 
                           (long long)step->step, (long long)step->steps, step->loss,
                           progress->tokens / progress->seconds, time_left(progress, step).text);
     /* Room for the figures to grow, so that the bar's end stays still. */
-    int bar = columns - (length + 15) / 8 * 8;
+    int bar = columns - (length + 7) / 4 * 4;
     bar = bar > MAX_BAR ? MAX_BAR : bar;
     if (bar >= MIN_BAR) {
         snprintf(line, sizeof line, "[%*s] ", bar, "");
