@@ -1,6 +1,6 @@
 noinst_LTLIBRARIES += trainer/ops/libops.la
 trainer_ops_libops_la_SOURCES = \
-	trainer/ops/backend.h trainer/ops/comm.h trainer/ops/element.h \
+	trainer/ops/backend.h trainer/ops/block.h trainer/ops/comm.h trainer/ops/element.h \
 	trainer/ops/host_memory.c trainer/ops/host_memory.h \
 	trainer/ops/reference.c trainer/ops/reference.h
 
@@ -25,7 +25,6 @@ trainer_libcore_la_SOURCES = \
 	trainer/check/rig.c trainer/check/rig.h \
 	trainer/check/selfcheck.c trainer/check/selfcheck.h \
 	trainer/models/adapter.c trainer/models/adapter.h \
-	trainer/models/block.h \
 	trainer/models/config.c trainer/models/config.h \
 	trainer/models/family.c trainer/models/family.h \
 	trainer/models/llama.c trainer/models/llama.h \

@@ -250,7 +250,8 @@ static void check_attention(struct rig *rig, const void *argument)
                                         .longest = longest,
                                         .heads = at.heads,
                                         .kv_heads = at.kv_heads,
-                                        .head_size = at.head_size}))
+                                        .head_size = at.head_size,
+                                        .causal = at.causal}))
         return;
     rig->ops->attention_forward(rig->device, &at);
     rig_keep_matrix(rig, "out", at.out);
@@ -443,6 +444,7 @@ const struct check op_checks[] = {
     {"rope", SIZED(check_rope, 27, 64), true},
     {"rope, odd head", SIZED(check_rope, 171, 48), false},
     {"attention, packed", ATTENTION(4, 2, 64, true, .queries = {35, 1, 67, 2}), true},
+    {"attention, whole tiles", ATTENTION(2, 1, 128, true, .queries = {128}), true},
     {"attention, long", ATTENTION(3, 1, 32, true, .queries = {531}), false},
     {"attention, head size 128", ATTENTION(2, 2, 128, true, .queries = {130, 33}), false},
     {"attention, cached keys", ATTENTION(4, 1, 64, true, {3}, {300}), false},

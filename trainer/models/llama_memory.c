@@ -1,8 +1,8 @@
 /* What a Llama keeps on the device, measured for the plan and then taken in one piece. */
 #include <stdlib.h>
 
-#include "trainer/models/block.h"
 #include "trainer/models/llama.h"
+#include "trainer/ops/block.h"
 
 static int positions_of(const struct llama *llama, const struct plan *plan)
 {
@@ -99,6 +99,7 @@ static struct workload workload_of(const struct llama *llama, const struct plan 
                                 .heads = llama->config.heads,
                                 .kv_heads = llama->config.kv_heads,
                                 .head_size = llama->config.head_size,
+                                .causal = true,
                                 .dropout = llama->adapter.lora.dropout > 0,
                                 .logit_rows = plan->logit_rows,
                                 .vocabulary = llama->config.vocabulary};

@@ -4,8 +4,8 @@
 
 #include "trainer/data/json_fields.h"
 #include "trainer/data/model_folder.h"
-#include "trainer/models/block.h"
 #include "trainer/models/wan_adapter.h"
+#include "trainer/ops/block.h"
 
 #define PIPELINE_INDEX "model_index.json"
 #define WEIGHTS_STEM "diffusion_pytorch_model"

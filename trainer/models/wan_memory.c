@@ -1,8 +1,8 @@
 /* A Wan's buffers, sized for the plan and then taken in one piece. */
 #include <stdlib.h>
 
-#include "trainer/models/block.h"
 #include "trainer/models/wan.h"
+#include "trainer/ops/block.h"
 
 struct cutter {
     struct block block;

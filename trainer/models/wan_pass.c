@@ -2,8 +2,8 @@
  * each norm and GELU makes its output again on the way back. */
 #include <stdlib.h>
 
-#include "trainer/models/block.h"
 #include "trainer/models/wan.h"
+#include "trainer/ops/block.h"
 
 /* One clip on its way through the network. */
 struct flow {

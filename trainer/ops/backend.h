@@ -123,6 +123,7 @@ struct workload {
     int rows;
     int segments, longest; /* how many at once, and the rows of one (of queries or of keys) */
     int heads, kv_heads, head_size;
+    bool causal;
     int widest;   /* inputs or outputs of any linear that is not `exact` */
     int low_rank; /* columns of any `low` */
     bool dropout;

@@ -1,4 +1,4 @@
-/* Cutting a model's buffers out of one block of device memory. The same code runs twice: from
+/* Cutting buffers out of one block of device memory. The same code runs twice: from
  * address 0 to learn the size for the plan, and then over the real block. */
 #pragma once
 
