@@ -34,6 +34,8 @@ def measure(cores):
         fast.finish()
     alone = [rate("fast", 1), rate("slow", 1)]
     print(f"alone: {alone[0]:.0f} and {alone[1]:.0f} tokens/s")
+    if not 0.4 < alone[1] / alone[0] < 0.6:
+        raise SystemExit("the slow rank is not at half speed: is something else running?")
     for rule in ("equal", "speed"):
         kit.run_ranks(*(rank_on(core, rule, steps=STEPS, shares=rule) for core in cores))
         together = rate(rule, SETTLING_STEPS)

@@ -98,7 +98,11 @@ static int plan_within(size_t mib, int longest, struct plan *plan, struct error 
 {
     struct device device = {
         .name = "toy", .free_bytes = mib << 20, .best_rows = 4096, .best_logit_rows = 256};
-    struct plan_request request = {longest, 100, LAYERS, (size_t)1000 << 20, toy_bytes, NULL};
+    struct plan_request request = {.longest = longest,
+                                   .samples = 100,
+                                   .layers = LAYERS,
+                                   .fixed_bytes = (size_t)1000 << 20,
+                                   .working_bytes = toy_bytes};
     return plan_make(&device, &request, plan, error);
 }
 
