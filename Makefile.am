@@ -35,6 +35,7 @@ include launcher/ddsh/local.mk
 if TRAINER
 include trainer/data/local.mk
 include trainer/local.mk
+include trainer/cuda/local.mk
 endif
 include tests/sim/local.mk
 include tests/fuzz/local.mk

@@ -31,6 +31,7 @@ AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
 DD_LAUNCHER
 DD_TRAINER
+DD_CUDA
 
 AC_CONFIG_FILES([Makefile])
 AC_OUTPUT

@@ -1,0 +1,196 @@
+/* The CUDA runtime. Each allocation ends at an unmapped page, starts as NaNs, and faults when the
+ * host touches it. Work is done at once, so the order of a stream is not tested. */
+#include <sys/mman.h>
+
+#include <cstring>
+#include <map>
+
+#include "tests/gpu/stand_in/stand_in.h"
+
+namespace
+{
+
+constexpr size_t page_bytes = 4096, alignment_bytes = 256;
+
+struct Allocation {
+    char *pages;
+    size_t mapped_bytes, bytes;
+};
+
+std::map<const void *, Allocation> allocations;
+size_t used_bytes;
+thread_local int current_gpu = -1;
+char the_stream, an_event;
+
+size_t rounded(size_t bytes, size_t multiple)
+{
+    return (bytes + multiple - 1) / multiple * multiple;
+}
+
+size_t all_bytes()
+{
+    return (size_t)setting("STAND_IN_MIB", 8192) << 20;
+}
+
+void protect(int access)
+{
+    for (const auto &[start, allocation] : allocations)
+        mprotect(allocation.pages, allocation.mapped_bytes, access);
+}
+
+bool is_allocated(const void *start, size_t bytes)
+{
+    auto after = allocations.upper_bound(start);
+    if (after == allocations.begin())
+        return false;
+    const auto &[first, allocation] = *std::prev(after);
+    return (const char *)start + bytes <= (const char *)first + allocation.bytes;
+}
+
+} // namespace
+
+bool is_device_memory(const void *address)
+{
+    return is_allocated(address, 1);
+}
+
+OnDevice::OnDevice(cudaStream_t stream)
+{
+    REQUIRE(stream == (cudaStream_t)&the_stream);
+    protect(PROT_READ | PROT_WRITE);
+}
+
+OnDevice::~OnDevice()
+{
+    protect(PROT_NONE);
+}
+
+cudaError_t cudaMalloc(void **devPtr, size_t size)
+{
+    REQUIRE(current_gpu >= 0);
+    if (used_bytes + size > all_bytes())
+        return cudaErrorMemoryAllocation;
+    size_t mapped_bytes = rounded(size, page_bytes);
+    char *pages = (char *)mmap(nullptr, mapped_bytes + page_bytes, PROT_READ | PROT_WRITE,
+                               MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    REQUIRE(pages != MAP_FAILED);
+    memset(pages, 0xff, mapped_bytes);
+    mprotect(pages, mapped_bytes + page_bytes, PROT_NONE);
+    *devPtr = pages + mapped_bytes - rounded(size, alignment_bytes);
+    allocations[*devPtr] = {pages, mapped_bytes, size};
+    used_bytes += size;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *devPtr)
+{
+    Allocation allocation = allocations.at(devPtr);
+    munmap(allocation.pages, allocation.mapped_bytes + page_bytes);
+    used_bytes -= allocation.bytes;
+    allocations.erase(devPtr);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
+{
+    *total = all_bytes();
+    *free = *total - used_bytes;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)
+{
+    OnDevice access(stream);
+    REQUIRE(is_allocated(devPtr, count));
+    memset(devPtr, value, count);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
+                            cudaStream_t stream)
+{
+    OnDevice access(stream);
+    REQUIRE(is_allocated(dst, count) == (kind != cudaMemcpyDeviceToHost));
+    REQUIRE(is_allocated(src, count) == (kind != cudaMemcpyHostToDevice));
+    memcpy(dst, src, count);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned)
+{
+    *pHost = aligned_alloc(page_bytes, size);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *ptr)
+{
+    free(ptr);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count)
+{
+    *count = (int)setting("STAND_IN_GPUS", 1);
+    return *count ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
+{
+    int capability = (int)setting("STAND_IN_CAPABILITY", 90);
+    *prop = {};
+    snprintf(prop->name, sizeof prop->name, "stand-in %d", device);
+    prop->major = capability / 10;
+    prop->minor = capability % 10;
+    prop->multiProcessorCount = 1;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device)
+{
+    REQUIRE(device < setting("STAND_IN_GPUS", 1) && (current_gpu < 0 || current_gpu == device));
+    current_gpu = device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned)
+{
+    REQUIRE(current_gpu >= 0);
+    *pStream = (cudaStream_t)&the_stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t)
+{
+    REQUIRE(allocations.empty());
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned)
+{
+    *event = (cudaEvent_t)&an_event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *driverVersion)
+{
+    *driverVersion = CUDART_VERSION;
+    return cudaSuccess;
+}
+
+const char *cudaGetErrorString(cudaError_t error)
+{
+    return error == cudaErrorNoDevice ? "no CUDA-capable device is detected" : "out of memory";
+}
+
+#define SUCCEEDS(call)                                                                             \
+    cudaError_t call                                                                               \
+    {                                                                                              \
+        return cudaSuccess;                                                                        \
+    }
+
+SUCCEEDS(cudaEventDestroy(cudaEvent_t))
+SUCCEEDS(cudaEventRecord(cudaEvent_t, cudaStream_t))
+SUCCEEDS(cudaEventSynchronize(cudaEvent_t))
+SUCCEEDS(cudaGetLastError())
+SUCCEEDS(cudaStreamQuery(cudaStream_t))
+SUCCEEDS(cudaStreamSynchronize(cudaStream_t))

@@ -1,0 +1,44 @@
+/* A stand-in for a GPU, so that the CUDA backend's own kernels and host code can be tested where
+ * there is none. It follows NVIDIA's documentation and ends the process at any call that breaks
+ * it. It says nothing of how NVIDIA's libraries really behave, nor of speed.
+ *
+ *   STAND_IN_GPUS        how many there are (1)
+ *   STAND_IN_CAPABILITY  of each (90)
+ *   STAND_IN_MIB         its memory (8192)
+ *   STAND_IN_FAULTY      if 1, its products are slightly wrong */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+
+#define REQUIRE(condition)                                                                         \
+    do {                                                                                           \
+        if (!(condition)) {                                                                        \
+            fprintf(stderr, "stand-in: %s needs %s\n", __func__, #condition);                      \
+            abort();                                                                               \
+        }                                                                                          \
+    } while (0)
+
+inline long setting(const char *name, long usual)
+{
+    const char *text = getenv(name);
+    return text ? strtol(text, nullptr, 10) : usual;
+}
+
+/* Device memory can be touched only while one of these lives. */
+struct OnDevice {
+    explicit OnDevice(cudaStream_t stream);
+    ~OnDevice();
+};
+
+bool is_device_memory(const void *address);
+
+extern uint3 threadIdx, blockIdx;
+extern dim3 blockDim, gridDim;
+
+void run_grid(dim3 blocks, dim3 threads, const std::function<void()> &kernel);
+void wait_for_block();
+void wait_for_warp();

@@ -1,0 +1,207 @@
+/* The comm table on NCCL. The communicator is non-blocking and every wait is a poll, so that a
+ * rank sees a network error or a request to stop whatever its peers do. NCCL cannot tell that a
+ * peer on the same machine has died: there the launcher's request to stop ends the wait. */
+#include "trainer/cuda/nccl_comm.h"
+
+#include <nccl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "trainer/cuda/gpu.h"
+
+enum { CONNECT_TIMEOUT_MS = 5 * 60 * 1000, FLUSH_TIMEOUT_MS = 2000, ABORT_TIMEOUT_S = 2 };
+enum { POLL_US = 20, STAGING_BYTES = 8 << 20, GATHER_BYTES_PER_RANK = 16 << 10 };
+static const int64_t no_deadline = INT64_MAX;
+
+struct comm {
+    struct gpu *gpu;
+    ncclComm_t nccl; /* NULL once it has been given up */
+    int rank, ranks;
+    const volatile int *stop;
+    char *staging; /* on the GPU, for host memory on its way */
+    size_t staging_bytes;
+};
+
+struct ending {
+    ncclComm_t nccl;
+    int gpu;
+};
+
+static void *run_abort(void *argument)
+{
+    struct ending *job = argument;
+    cudaSetDevice(job->gpu); /* or this thread would wake GPU 0 */
+    ncclCommAbort(job->nccl);
+    free(job);
+    return NULL;
+}
+
+/* An abort ends NCCL's kernels at once, but may then wait for the peers on this machine. */
+static void give_up(struct comm *self)
+{
+    if (!self->nccl)
+        return;
+    struct ending *job = xcalloc(1, sizeof *job);
+    *job = (struct ending){self->nccl, self->gpu->index};
+    self->nccl = NULL;
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += ABORT_TIMEOUT_S;
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, run_abort, job) != 0)
+        run_abort(job);
+    else if (pthread_timedjoin_np(thread, NULL, &deadline) != 0)
+        pthread_detach(thread);
+}
+
+static int check(ncclResult_t result, struct error *error)
+{
+    if (result == ncclSuccess || result == ncclInProgress)
+        return 0;
+    const char *detail = ncclGetLastError(NULL);
+    return error_set(error, "NCCL: %s%s%s", ncclGetErrorString(result), *detail ? ": " : "",
+                     detail);
+}
+
+/* Returns 1 when NCCL has done what it was asked, and the GPU too. */
+static int poll_once(struct comm *self, struct error *error)
+{
+    ncclResult_t state = ncclSuccess;
+    if (check(ncclCommGetAsyncError(self->nccl, &state), error) < 0 || check(state, error) < 0)
+        return -1;
+    if (state == ncclInProgress) /* its kernel may not be in the stream yet */
+        return 0;
+    cudaError_t status = cudaStreamQuery(self->gpu->stream);
+    if (status == cudaErrorNotReady)
+        return 0;
+    gpu_ok(self->gpu, status, "communicating");
+    return gpu_result(self->gpu, error) < 0 ? -1 : 1;
+}
+
+static int finish(struct comm *self, ncclResult_t started, int64_t deadline_ms, struct error *error)
+{
+    int state = check(started, error);
+    while (state == 0 && (state = poll_once(self, error)) == 0) {
+        if (*self->stop)
+            state = error_set(error, "stopped");
+        else if (clock_now_ms() > deadline_ms)
+            state = error_set(error, "NCCL: the other ranks did not answer in time");
+        else
+            usleep(POLL_US);
+    }
+    if (state < 0)
+        give_up(self);
+    return state < 0 ? -1 : 0;
+}
+
+/* Bytes that this rank has sent may still be with NCCL's network thread, so they are flushed. */
+static void destroy(struct comm *self)
+{
+    struct error ignored;
+    if (self->nccl)
+        finish(self, ncclCommFinalize(self->nccl), clock_now_ms() + FLUSH_TIMEOUT_MS, &ignored);
+    give_up(self);
+    gpu_release(&self->gpu->device, self->staging);
+    free(self);
+}
+
+static int share_id(const struct comm_setup *setup, ncclUniqueId *id, struct error *error)
+{
+    if (setup->rank == 0)
+        return check(ncclGetUniqueId(id), error) < 0
+                   ? -1
+                   : setup->set(setup->store, "nccl", id, sizeof *id, error);
+    struct buffer value = {0};
+    int result = setup->get(setup->store, "nccl", &value, error);
+    if (result == 0 && value.length != sizeof *id)
+        result = error_set(error, "rank 0 sent an NCCL id of %zu bytes", value.length);
+    if (result == 0)
+        memcpy(id, value.data, sizeof *id);
+    buffer_free(&value);
+    return result;
+}
+
+static int join(struct comm *self, const struct comm_setup *setup, struct error *error)
+{
+    ncclUniqueId id;
+    if (!(self->staging = gpu_allocate(&self->gpu->device, self->staging_bytes, error)) ||
+        share_id(setup, &id, error) < 0)
+        return -1;
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclResult_t started =
+        ncclCommInitRankConfig(&self->nccl, self->ranks, id, self->rank, &config);
+    return finish(self, started, clock_now_ms() + CONNECT_TIMEOUT_MS, error);
+}
+
+static struct comm *connect_ranks(struct device *device, const struct comm_setup *setup,
+                                  struct error *error)
+{
+    struct comm *self = xcalloc(1, sizeof *self);
+    *self = (struct comm){.gpu = gpu_of(device),
+                          .rank = setup->rank,
+                          .ranks = setup->ranks,
+                          .stop = setup->stop,
+                          .staging_bytes =
+                              STAGING_BYTES + (size_t)setup->ranks * GATHER_BYTES_PER_RANK};
+    if (join(self, setup, error) == 0)
+        return self;
+    destroy(self);
+    return NULL;
+}
+
+/* A GPU that has failed sends nothing, so that its peers never take its results for good ones. */
+static int sum(struct comm *self, float *values, size_t count, struct error *error)
+{
+    if (gpu_result(self->gpu, error) < 0)
+        return -1;
+    ncclResult_t started =
+        ncclAllReduce(values, values, count, ncclFloat32, ncclSum, self->nccl, self->gpu->stream);
+    return finish(self, started, no_deadline, error);
+}
+
+static int gather(struct comm *self, const void *mine, size_t bytes, void *all, struct error *error)
+{
+    struct device *device = &self->gpu->device;
+    if (bytes * self->ranks > self->staging_bytes)
+        return error_set(error, "cannot gather %zu bytes from each rank", bytes);
+    char *own = self->staging + bytes * self->rank;
+    gpu_upload(device, own, mine, bytes);
+    if (gpu_result(self->gpu, error) < 0)
+        return -1;
+    ncclResult_t started =
+        ncclAllGather(own, self->staging, bytes, ncclUint8, self->nccl, self->gpu->stream);
+    if (finish(self, started, no_deadline, error) < 0)
+        return -1;
+    return gpu_download(device, all, self->staging, bytes * self->ranks, error);
+}
+
+static int broadcast_piece(struct comm *self, void *host, size_t bytes, int root,
+                           struct error *error)
+{
+    struct device *device = &self->gpu->device;
+    if (self->rank == root)
+        gpu_upload(device, self->staging, host, bytes);
+    if (gpu_result(self->gpu, error) < 0)
+        return -1;
+    ncclResult_t started = ncclBroadcast(self->staging, self->staging, bytes, ncclUint8, root,
+                                         self->nccl, self->gpu->stream);
+    if (finish(self, started, no_deadline, error) < 0)
+        return -1;
+    return self->rank == root ? 0 : gpu_download(device, host, self->staging, bytes, error);
+}
+
+static int broadcast(struct comm *self, void *host, size_t bytes, int root, struct error *error)
+{
+    for (size_t done = 0; done < bytes; done += STAGING_BYTES) {
+        size_t piece = bytes - done < STAGING_BYTES ? bytes - done : STAGING_BYTES;
+        if (broadcast_piece(self, (char *)host + done, piece, root, error) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+const struct comm_ops nccl_comm = {connect_ranks, destroy, sum, gather, broadcast};
