@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "launcher/cli/adopt.h"
 #include "launcher/cli/status.h"
 #include "launcher/cli/viewer.h"
 #include "launcher/core/job.h"
@@ -55,13 +56,16 @@ static int print_output(const char *folder, int line_limit, struct error *error)
 }
 
 /* Returns the exit status, or -1. */
-static int follow(const char *folder, bool stops, struct error *error)
+static int follow(const char *folder, char **argv, bool stops, struct error *error)
 {
     int keeper = record_connect(folder);
     if (!stops)
         print_output(folder, ATTACH_LINES, error);
+    enum viewer_role role = stops ? VIEWER_STOPPER : VIEWER_GUEST;
     if (keeper >= 0)
-        viewer_run(keeper, stops ? VIEWER_STOPPER : VIEWER_GUEST);
+        viewer_run(keeper, role);
+    else if (adopt_job(folder, argv, role, error) < 0)
+        return -1;
     file_close(&keeper);
     json_t *job = status_read(folder, error);
     if (!job)
@@ -73,8 +77,9 @@ static int follow(const char *folder, bool stops, struct error *error)
     return result;
 }
 
-static int run_command(const char *command, const char *name, bool as_json, struct error *error)
+static int run_command(char **argv, const char *name, bool as_json, struct error *error)
 {
+    const char *command = argv[1];
     struct strv folders = {0};
     int result = record_find(name, &folders, error);
     const char *newest = folders.count ? folders.items[folders.count - 1] : NULL;
@@ -86,16 +91,16 @@ static int run_command(const char *command, const char *name, bool as_json, stru
     else if (result == 0 && strcmp(command, "logs") == 0)
         result = print_output(newest, 0, error);
     else if (result == 0)
-        result = follow(newest, strcmp(command, "stop") == 0, error);
+        result = follow(newest, argv, strcmp(command, "stop") == 0, error);
     strv_free(&folders);
     return result;
 }
 
 int jobs_main(int argc, char **argv)
 {
-    bool is_status = strcmp(argv[0], "status") == 0, as_json = false, is_wrong = false;
+    bool is_status = strcmp(argv[1], "status") == 0, as_json = false, is_wrong = false;
     const char *name = NULL;
-    for (int i = 1; i < argc; i++) {
+    for (int i = 2; i < argc; i++) {
         if (is_status && strcmp(argv[i], "--json") == 0)
             as_json = true;
         else if (name || argv[i][0] == '-')
@@ -104,11 +109,11 @@ int jobs_main(int argc, char **argv)
             name = argv[i];
     }
     if (is_wrong || (!name && !is_status)) {
-        fprintf(stderr, "Usage: ddlaunch %s %s\n", argv[0], is_status ? "[--json] [JOB]" : "JOB");
+        fprintf(stderr, "Usage: ddlaunch %s %s\n", argv[1], is_status ? "[--json] [JOB]" : "JOB");
         return EXIT_USAGE;
     }
     struct error error;
-    int status = run_command(argv[0], name, as_json, &error);
+    int status = run_command(argv, name, as_json, &error);
     if (status < 0)
         fprintf(stderr, "ddlaunch: %s\n", error.text);
     return status < 0 ? EXIT_OWN_FAILURE : status;

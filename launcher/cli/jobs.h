@@ -4,6 +4,6 @@
 #include <stdbool.h>
 
 bool jobs_is_command(const char *word);
-/* `argv` starts with the command's name. Returns the exit status. */
+/* Takes main's arguments. Returns the exit status. */
 int jobs_main(int argc, char **argv);
 bool jobs_is_running(const char *name);

@@ -1,8 +1,10 @@
 bin_PROGRAMS += launcher/cli/ddlaunch
 launcher_cli_ddlaunch_SOURCES = \
+	launcher/cli/adopt.c launcher/cli/adopt.h \
 	launcher/cli/flags.c launcher/cli/flags.h \
 	launcher/cli/jobs.c launcher/cli/jobs.h \
 	launcher/cli/main.c \
+	launcher/cli/run.c launcher/cli/run.h \
 	launcher/cli/settings.c launcher/cli/settings.h \
 	launcher/cli/settings_environment.c \
 	launcher/cli/settings_hosts.c \

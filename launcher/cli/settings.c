@@ -215,7 +215,7 @@ static int find_agent(struct launch *launch, struct error *error)
                              launch->agent_path);
 }
 
-int settings_make(const struct flags *flags, struct launch *launch, struct error *error)
+int settings_defaults(struct launch *launch, struct error *error)
 {
     *launch = (struct launch){
         .job = {.policy = {.min_nodes = 1,
@@ -223,13 +223,20 @@ int settings_make(const struct flags *flags, struct launch *launch, struct error
                            .node_timeout_ms = 30000,
                            .join_timeout_ms = 600000,
                            .last_call_ms = 30000},
-                .shutdown_timeout_ms = 30000,
-                .is_dry_run = flags_get(flags, FLAG_DRY_RUN)},
-        .detaches = flags_get(flags, FLAG_DETACH),
+                .shutdown_timeout_ms = 30000},
         .ssh_window = 64,
         .connect_timeout_ms = 15000,
         .terminal_fd = -1,
     };
+    return find_agent(launch, error);
+}
+
+int settings_make(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    if (settings_defaults(launch, error) < 0)
+        return -1;
+    launch->job.is_dry_run = flags_get(flags, FLAG_DRY_RUN);
+    launch->detaches = flags_get(flags, FLAG_DETACH);
     if (!flags->command.count)
         return error_set(error, "no program to run; see ddlaunch --help");
     bool has_hosts = flags_get(flags, FLAG_HOSTFILE) || flags_get(flags, FLAG_HOSTS);
@@ -237,8 +244,7 @@ int settings_make(const struct flags *flags, struct launch *launch, struct error
         check_choices(flags, &launch->job, error) < 0 ||
         (has_hosts ? settings_hosts : settings_rendezvous)(flags, launch, error) < 0 ||
         set_slots(flags, launch, error) < 0 || set_program(flags, launch, error) < 0 ||
-        set_logs(flags, launch, error) < 0 || find_agent(launch, error) < 0 ||
-        settings_environment(flags, launch, error) < 0)
+        set_logs(flags, launch, error) < 0 || settings_environment(flags, launch, error) < 0)
         return -1;
     if (launch->job.policy.has_one_launcher) {
         randombytes_buf(&launch->job.secret, sizeof launch->job.secret);

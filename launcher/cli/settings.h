@@ -5,6 +5,7 @@
 #include "launcher/keeper/launch.h"
 
 /* Free the launch after a failure too. */
+int settings_defaults(struct launch *launch, struct error *error);
 int settings_make(const struct flags *flags, struct launch *launch, struct error *error);
 void settings_free(struct launch *launch);
 

@@ -309,7 +309,7 @@ static void restart_or_end(struct coordinator *c, const struct suspect *cause)
     if (!is_free && history->restarts_used >= c->policy.max_restarts) {
         decide_end(c, cause->exit_code, "%s", report.data);
     } else if (is_free) {
-        notice(c, "%s\ngoing on without it", report.data);
+        notice(c, "%s%s", report.data, has_majority(c) ? "\ngoing on without it" : "");
     } else {
         int64_t backoff_ms = history_backoff_ms(history);
         c->not_before_ms = c->now_ms + backoff_ms;

@@ -19,6 +19,8 @@ void attempts_input(struct keeper *keeper, struct blob bytes)
 
 static void follow_rank0(struct keeper *keeper, struct site *site)
 {
+    if (keeper->launch->adopted_from)
+        return;
     const char *program = keeper->launch->job.command.items[0];
     /* ddtrain keeps a whole checkpoint on every node. */
     if (keeper->rank0 && keeper->rank0 != site && strcmp(basename(program), "ddtrain") != 0)

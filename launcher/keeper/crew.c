@@ -129,11 +129,21 @@ static void check_leadership(struct keeper *keeper)
     }
 }
 
+static void check_adopted(struct keeper *keeper)
+{
+    for (size_t i = 0; i < keeper->count; i++)
+        if (keeper->sites[i].state != SITE_DONE)
+            return;
+    ending_doom(keeper);
+}
+
 void crew_check(struct keeper *keeper)
 {
     if (keeper->doomed_ms)
         return;
-    if (!keeper->is_dialled)
+    if (keeper->launch->adopted_from)
+        check_adopted(keeper);
+    else if (!keeper->is_dialled)
         check_start(keeper);
     else if (keeper->policy.has_one_launcher && policy_allows_restarts(&keeper->policy))
         check_leadership(keeper);

@@ -82,7 +82,7 @@ static bool is_over(struct keeper *keeper, struct folded *unreached)
     if (silent && !is_forced && now_ms - keeper->doomed_ms < STRAGGLER_MS)
         return false;
     /* One agent that heard us has told the coordinator. If none did, the job is running on. */
-    if (silent && !done && !is_forced) {
+    if (silent && !keeper->verdict && (!done || keeper->launch->adopted_from) && !is_forced) {
         if (!keeper->said_unreachable)
             notices_say(keeper->notices, "no host can be reached to stop the job; still trying");
         keeper->said_unreachable = true;

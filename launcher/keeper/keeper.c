@@ -41,10 +41,14 @@ static void take_outcome(struct keeper *keeper, struct site *site,
 {
     bool is_current = site->epoch == keeper->election.epoch || !keeper->election.epoch;
     console_close_host(keeper->console, site->position);
-    if (message->type == CHANNEL_ENDED && (is_current || keeper->stop.text))
+    if (message->type == CHANNEL_ENDED && (is_current || keeper->stop.text)) {
         ending_verdict(keeper, message->code, message->text);
-    else
+        /* An agent that is cut off from the coordinator can hear of the end only from us. */
+        if (!keeper->stop.text)
+            ending_stop(keeper, SIGTERM, message->code, message->text);
+    } else {
         crew_lost(keeper, site, message->text, !message->number);
+    }
     if (keeper->doomed_ms)
         ending_doom(keeper);
 }
@@ -106,7 +110,7 @@ static void reattached_cb(void *context, struct site *site)
     struct keeper *keeper = context;
     if (keeper->stop.text)
         site_send(site, &keeper->stop);
-    else
+    else if (!keeper->launch->adopted_from)
         crew_reattached(keeper, site);
     if (site == keeper->rank0)
         attempts_ask_for_input(keeper);
@@ -149,7 +153,7 @@ static void input_cb(void *context, struct blob bytes, bool was_typed)
 static void owner_gone_cb(void *context, bool has_hung_up)
 {
     struct keeper *keeper = context;
-    if (keeper->finished_ms)
+    if (keeper->finished_ms || keeper->launch->adopted_from)
         return;
     if (has_hung_up && keeper->launch->job.outlives_channel && keeper->record &&
         keeper->is_dialled) {
@@ -206,7 +210,10 @@ static void start_agents(struct keeper *keeper)
                                                 keeper->setting.children, &options, &error)))
         ending_verdict(keeper, EXIT_OWN_FAILURE, error.text);
     for (size_t i = 0; i < keeper->count && !keeper->verdict; i++)
-        site_start(&keeper->sites[i], 0);
+        if (launch->adopted_from)
+            site_adopt(&keeper->sites[i], launch->adopted_agents[i]);
+        else
+            site_start(&keeper->sites[i], 0);
 }
 
 static void keeper_free(struct keeper *keeper)
@@ -260,7 +267,8 @@ void keeper_run(const struct launch *launch, int viewer_fd, struct record *recor
     if (record_failure && launch->detaches)
         ending_verdict(&keeper, EXIT_OWN_FAILURE, record_failure); /* it could not be found again */
     start_agents(&keeper);
-    record_start(&keeper);
+    if (!launch->adopted_from)
+        record_start(&keeper);
     check_soon(&keeper);
     event_base_dispatch(base);
     event_free(term);

@@ -25,6 +25,10 @@ struct launch {
     const char *tee_prefix;
     bool stdout_is_terminal;
 
+    /* For a job whose keeper was lost: its record's folder, and each host's name for ATTACH. */
+    const char *adopted_from;
+    const char **adopted_agents;
+
     bool detaches;
     int ssh_window;
     int64_t connect_timeout_ms;

@@ -147,8 +147,13 @@ static char *make_folder(const char *name, struct error *error)
 struct record *record_create(const char *name, struct error *error)
 {
     char *folder = make_folder(name, error);
-    if (!folder)
-        return NULL;
+    struct record *record = folder ? record_open(folder, error) : NULL;
+    free(folder);
+    return record;
+}
+
+struct record *record_open(const char *folder, struct error *error)
+{
     char *path = xasprintf("%s/events.jsonl", folder);
     struct sockaddr_un address = socket_name(folder);
     struct record *record = xcalloc(1, sizeof *record);
@@ -161,7 +166,6 @@ struct record *record_create(const char *name, struct error *error)
         error_write_errno(error, "cannot keep the job's record in %s", folder);
     logfile_open(&record->output, xasprintf("%s/output.log", folder), OUTPUT_CAP_BYTES);
     free(path);
-    free(folder);
     if (!has_failed)
         return record;
     record_destroy(record);

@@ -12,6 +12,7 @@ enum { RECORD_FORMAT = 1 };
 
 /* The keeper's side. Writing never fails a job, and every call accepts NULL. */
 struct record *record_create(const char *name, struct error *error);
+struct record *record_open(const char *folder, struct error *error);
 void record_destroy(struct record *record);
 /* Takes over `fields`, an object, and adds the time and the event's name. */
 void record_event(struct record *record, const char *event, json_t *fields);

@@ -242,6 +242,13 @@ void site_start(struct site *site, int64_t delay_ms)
         restart_cb(site);
 }
 
+void site_adopt(struct site *site, const char *attach_name)
+{
+    site->state = SITE_READY;
+    site->attach_name = attach_name;
+    connect_cb(site);
+}
+
 void site_beat(struct site *site)
 {
     /* A local agent that is stopped or starved is still there, and there is no other way to it. */

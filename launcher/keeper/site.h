@@ -64,6 +64,8 @@ void site_free(struct site *site);
 
 /* Starts a new agent, after a delay. */
 void site_start(struct site *site, int64_t delay_ms);
+/* Goes to an agent that another keeper started. */
+void site_adopt(struct site *site, const char *attach_name);
 /* Stops caring about the agent, and drops the session. */
 void site_abandon(struct site *site);
 /* Dropped if there is no channel now. */

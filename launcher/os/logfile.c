@@ -12,7 +12,8 @@ static void start_file(struct logfile *log)
 {
     int fd = log->path ? open(log->path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666) : -1;
     log->failure = fd >= 0 ? 0 : log->path ? errno : ENOENT;
-    log->current = (struct logfile_part){fd, 0, log->total, log->total};
+    log->current =
+        (struct logfile_part){fd, fd < 0 ? 0 : lseek(fd, 0, SEEK_END), log->total, log->total};
 }
 
 void logfile_open(struct logfile *log, char *path, int64_t cap_bytes)
