@@ -27,6 +27,7 @@ include rendezvous/store.mk
 include launcher/os/local.mk
 include launcher/core/local.mk
 include launcher/node/local.mk
+include launcher/sync/local.mk
 include launcher/agent/local.mk
 include launcher/spawn/local.mk
 include launcher/keeper/local.mk

@@ -19,7 +19,8 @@ launcher_agent_ddagent_SOURCES = \
 	launcher/agent/session.c launcher/agent/session.h \
 	launcher/agent/setup.c launcher/agent/setup.h \
 	launcher/agent/uplink.c launcher/agent/uplink.h
-launcher_agent_ddagent_LDADD = launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs)
+launcher_agent_ddagent_LDADD = launcher/sync/libsync.la \
+	launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs)
 if STATIC_AGENT
 # Stripped, since it is sent to every node.
 launcher_agent_ddagent_LDFLAGS = -all-static -s -Wl,--gc-sections

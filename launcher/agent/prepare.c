@@ -11,6 +11,7 @@
 #include "launcher/agent/interfaces.h"
 #include "launcher/agent/setup.h"
 #include "launcher/core/rank_env.h"
+#include "launcher/sync/tree.h"
 
 enum { CONF_LIMIT_BYTES = 1 << 20 };
 
@@ -22,9 +23,9 @@ static const char *variable(const struct prepared *node, const char *name)
 
 static int enter_workdir(struct prepared *node, struct error *error)
 {
-    const char *wanted = node->job->workdir, *home = variable(node, "HOME");
-    bool is_in_home = home && (strcmp(wanted, "~") == 0 || text_starts_with(wanted, "~/"));
-    const char *path = is_in_home ? arena_printf(&node->arena, "%s%s", home, wanted + 1) : wanted;
+    char *expanded = tree_expand_home(node->job->workdir);
+    const char *path = arena_strdup(&node->arena, expanded);
+    free(expanded);
     if (chdir(path) < 0)
         return error_errno(
             error, "cannot enter the working directory %s (see --workdir and --sync)", path);

@@ -9,6 +9,9 @@
 #include "base/file.h"
 #include "launcher/agent/handover.h"
 #include "launcher/spawn/agent_start.h"
+#include "launcher/sync/mirror.h"
+#include "launcher/sync/pull.h"
+#include "launcher/sync/tree.h"
 #include "rendezvous/timer.h"
 #include "rendezvous/wire.h"
 
@@ -65,6 +68,23 @@ static void closed_cb(void *context, int cause)
     session->handlers->closed(session->context);
 }
 
+/* This blocks, which harms nobody before there is a job. */
+static void serve_transfer(struct session *session, const struct channel_message *request)
+{
+    struct stream stream = {.in_fd = session->in_fd, .out_fd = session->out_fd};
+    struct error error, unused;
+    char *folder = tree_expand_home(request->text);
+    stream_send_text(&stream, STREAM_READY, "", &unused);
+    if ((request->type == CHANNEL_SYNC ? mirror_receive : pull_serve)(&stream, folder, &error) <
+            0 &&
+        !stream.is_broken)
+        stream_send_text(&stream, STREAM_FAILED, error.text, &unused);
+    buffer_free(&stream.frame);
+    free(folder);
+    if (stream.is_broken)
+        closed_cb(session, 0);
+}
+
 static void frame_cb(void *context, const void *bytes, size_t length)
 {
     struct session *session = context;
@@ -78,6 +98,8 @@ static void frame_cb(void *context, const void *bytes, size_t length)
             closed_cb(session, 0);
         else
             send_unnumbered(session, CHANNEL_NO_AGENT);
+    } else if (message.type == CHANNEL_SYNC || message.type == CHANNEL_PULL) {
+        serve_transfer(session, &message);
     } else if (message.type == CHANNEL_ACK) {
         forget_up_to(session, message.sequence);
         session->handlers->changed(session->context);

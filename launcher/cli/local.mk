@@ -9,8 +9,9 @@ launcher_cli_ddlaunch_SOURCES = \
 	launcher/cli/settings_environment.c \
 	launcher/cli/settings_hosts.c \
 	launcher/cli/settings_rendezvous.c \
+	launcher/cli/settings_sync.c \
 	launcher/cli/status.c launcher/cli/status.h \
 	launcher/cli/viewer.c launcher/cli/viewer.h
 launcher_cli_ddlaunch_LDADD = launcher/keeper/libkeeper.la launcher/spawn/libspawn.la \
-	launcher/node/libnode.la $(core_libs)
+	launcher/sync/libsync.la launcher/node/libnode.la $(core_libs)
 AM_CPPFLAGS += -DAGENT_FOLDER='"$(shell realpath -ms --relative-to="$(bindir)" "$(pkglibexecdir)")"'

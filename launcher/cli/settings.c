@@ -244,7 +244,8 @@ int settings_make(const struct flags *flags, struct launch *launch, struct error
         check_choices(flags, &launch->job, error) < 0 ||
         (has_hosts ? settings_hosts : settings_rendezvous)(flags, launch, error) < 0 ||
         set_slots(flags, launch, error) < 0 || set_program(flags, launch, error) < 0 ||
-        set_logs(flags, launch, error) < 0 || settings_environment(flags, launch, error) < 0)
+        set_logs(flags, launch, error) < 0 || settings_sync(flags, launch, error) < 0 ||
+        settings_environment(flags, launch, error) < 0)
         return -1;
     if (launch->job.policy.has_one_launcher) {
         randombytes_buf(&launch->job.secret, sizeof launch->job.secret);
@@ -263,6 +264,7 @@ void settings_free(struct launch *launch)
     strv_free(&job->given_env);
     strv_free(&job->stdout_filters);
     strv_free(&job->stderr_filters);
+    strv_free(&launch->pulled_paths);
     hosts_free(&launch->hosts);
     arena_free(&launch->arena);
 }

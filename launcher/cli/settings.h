@@ -12,6 +12,7 @@ void settings_free(struct launch *launch);
 /* The parts. Each takes over from the one before. */
 int settings_hosts(const struct flags *flags, struct launch *launch, struct error *error);
 int settings_rendezvous(const struct flags *flags, struct launch *launch, struct error *error);
+int settings_sync(const struct flags *flags, struct launch *launch, struct error *error);
 int settings_environment(const struct flags *flags, struct launch *launch, struct error *error);
 
 /* Looks up the other nodes' meeting place, waiting for a name that does not exist yet. */

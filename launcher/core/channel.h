@@ -23,6 +23,9 @@ enum channel_type {
     CHANNEL_SIGNAL, /* number: for the ranks, which go on */
     CHANNEL_STOP,   /* number: the signal for the ranks; code and text: how the job ends */
     CHANNEL_TIE,    /* number: a request that is granted. From an agent: a request, or 0. */
+    /* Before any JOB. text: a folder. The streams then carry launcher/sync/stream.h's frames. */
+    CHANNEL_SYNC,
+    CHANNEL_PULL,
     /* From an agent, not numbered. */
     CHANNEL_BEAT,
     CHANNEL_NO_AGENT, /* the answer to ATTACH, if there is none. A JOB may follow. */

@@ -51,6 +51,8 @@ void attempts_started(struct keeper *keeper, struct site *site,
 {
     const struct placement *placement = &message->placement;
     site->world_size = placement->world_size;
+    site->attempt = placement->attempt;
+    site->first_rank = placement->first_rank;
     record_event(keeper->record, "ranks",
                  json_pack("{si ss si si si}", "attempt", placement->attempt, "host",
                            site->host->name, "first_rank", placement->first_rank, "count",

@@ -132,8 +132,8 @@ static void finish(struct keeper *keeper, struct folded *unreached)
     char *text = folded_take(unreached);
     notices_say(keeper->notices, "%s", text);
     free(text);
-    say_verdict(keeper);
-    keeper->finished_ms = clock_now_ms();
+    keeper->is_over = true;
+    results_start(keeper);
 }
 
 /* Sessions stay until their agents have had the last acknowledgement and gone. The user need not
@@ -155,8 +155,12 @@ static void close_down(struct keeper *keeper)
 void ending_check(struct keeper *keeper)
 {
     struct folded unreached = {0};
-    if (keeper->doomed_ms && !keeper->finished_ms && is_over(keeper, &unreached))
+    if (keeper->doomed_ms && !keeper->is_over && is_over(keeper, &unreached))
         finish(keeper, &unreached);
+    if (keeper->is_over && !keeper->finished_ms && results_check(keeper)) {
+        say_verdict(keeper);
+        keeper->finished_ms = clock_now_ms();
+    }
     if (keeper->finished_ms)
         close_down(keeper);
 }

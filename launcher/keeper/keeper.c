@@ -198,6 +198,24 @@ static void record_start(const struct keeper *keeper)
     buffer_free(&command);
 }
 
+static void take_snapshot(struct keeper *keeper)
+{
+    struct error error;
+    struct strv missing = {0};
+    keeper->setting.snapshot = &keeper->snapshot;
+    if (snapshot_take(&keeper->snapshot, keeper->launch->sync_limit_bytes, &error) < 0) {
+        ending_verdict(keeper, EXIT_OWN_FAILURE, error.text);
+        return;
+    }
+    snapshot_find_missing(&keeper->snapshot, &keeper->launch->job.command, &missing);
+    for (size_t i = 0; i < missing.count; i++)
+        if (!strv_contains(&keeper->launch->pulled_paths, missing.items[i]))
+            notices_say(keeper->notices,
+                        "--sync does not send %s, which is empty, ignored by git or came by --pull",
+                        missing.items[i]);
+    strv_free(&missing);
+}
+
 static void start_agents(struct keeper *keeper)
 {
     const struct launch *launch = keeper->launch;
@@ -224,6 +242,8 @@ static void keeper_free(struct keeper *keeper)
     }
     if (keeper->setting.starter)
         agent_starter_destroy(keeper->setting.starter);
+    if (keeper->setting.snapshot)
+        snapshot_free(&keeper->snapshot);
     crew_free(keeper);
     console_destroy(keeper->console);
     notices_destroy(keeper->notices);
@@ -248,7 +268,10 @@ void keeper_run(const struct launch *launch, int viewer_fd, struct record *recor
         .launch = launch,
         .base = base,
         .record = record,
-        .setting = {launch, children_create(base), NULL, &site_handlers, &keeper},
+        .setting = {.launch = launch,
+                    .children = children_create(base),
+                    .handlers = &site_handlers,
+                    .context = &keeper},
         .sites = xcalloc(launch->hosts.count, sizeof *keeper.sites),
         .plans = xcalloc(launch->hosts.count, sizeof *keeper.plans),
         .count = launch->hosts.count,
@@ -266,6 +289,8 @@ void keeper_run(const struct launch *launch, int viewer_fd, struct record *recor
     timer_every(beat, CHANNEL_BEAT_MS);
     if (record_failure && launch->detaches)
         ending_verdict(&keeper, EXIT_OWN_FAILURE, record_failure); /* it could not be found again */
+    if (launch->syncs)
+        take_snapshot(&keeper);
     start_agents(&keeper);
     if (!launch->adopted_from)
         record_start(&keeper);

@@ -29,6 +29,10 @@ struct launch {
     const char *adopted_from;
     const char **adopted_agents;
 
+    bool syncs;
+    int64_t sync_limit_bytes;
+    struct strv pulled_paths;
+
     bool detaches;
     int ssh_window;
     int64_t connect_timeout_ms;

@@ -8,8 +8,10 @@ launcher_keeper_libkeeper_la_SOURCES = \
 	launcher/keeper/launch.h \
 	launcher/keeper/notices.c launcher/keeper/notices.h \
 	launcher/keeper/record.c launcher/keeper/record.h \
+	launcher/keeper/results.c \
 	launcher/keeper/site.c launcher/keeper/site.h \
 	launcher/keeper/state.h \
+	launcher/keeper/transfer.c launcher/keeper/transfer.h \
 	launcher/keeper/view_protocol.h \
 	launcher/keeper/viewers.c launcher/keeper/viewers.h
 launcher_keeper_libkeeper_la_LIBADD = $(JANSSON_LIBS)

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/file.h"
+#include "launcher/keeper/transfer.h"
 #include "launcher/spawn/local.h"
 #include "rendezvous/timer.h"
 #include "rendezvous/wire.h"
@@ -24,6 +26,11 @@ void site_send(struct site *site, const struct channel_message *message)
     buffer_free(&bytes);
 }
 
+const char *site_workdir(const struct site *site)
+{
+    return site->host->workdir ? site->host->workdir : site->setting->launch->job.workdir;
+}
+
 static void send_job(struct site *site)
 {
     const struct launch *launch = site->setting->launch;
@@ -34,8 +41,7 @@ static void send_job(struct site *site)
     job->is_spare = host->spare;
     job->gpus = host->gpus;
     job->iface = host->iface;
-    if (host->workdir)
-        job->workdir = host->workdir;
+    job->workdir = site_workdir(site);
     if (!launch->slots_are_given && host->slots)
         job->slots = host->slots;
     job->given_env = (struct strv){0};
@@ -48,6 +54,10 @@ static void send_job(struct site *site)
 
 static void drop_session(struct site *site)
 {
+    transfer_abandon(site->sync);
+    site->sync = NULL;
+    file_close(&site->to_agent);
+    file_close(&site->from_agent);
     wire_close(site->wire);
     if (site->ssh)
         agent_start_cancel(site->ssh);
@@ -168,12 +178,12 @@ static void wire_closed_cb(void *context, int cause)
         session_over(site, site->ending_code, site->ending);
 }
 
-static void ready_cb(void *context, int to_agent, int from_agent)
+static void open_channel(struct site *site)
 {
     static const struct wire_handlers handlers = {.frame = frame_cb, .closed = wire_closed_cb};
-    struct site *site = context;
-    site->wire = wire_open(children_base(site->setting->children), from_agent, to_agent,
+    site->wire = wire_open(children_base(site->setting->children), site->from_agent, site->to_agent,
                            CHANNEL_LIMIT_BYTES, &handlers, site);
+    site->to_agent = site->from_agent = -1;
     site->heard_ms = clock_now_ms();
     site->is_attaching = site->state == SITE_READY;
     if (site->is_attaching)
@@ -181,6 +191,43 @@ static void ready_cb(void *context, int to_agent, int from_agent)
                   &(struct channel_message){.type = CHANNEL_ATTACH, .text = site->attach_name});
     else
         send_job(site);
+}
+
+static int sync_body(void *context, struct stream *stream, struct buffer *report,
+                     struct error *error)
+{
+    const struct site *site = context;
+    struct snapshot snapshot = {site->setting->snapshot->files, TRANSFER_DATA_FD};
+    return snapshot_send(&snapshot, stream, report, error) < 0 ? error_prefix(error, "--sync") : 0;
+}
+
+static void synced_cb(void *context, const char *report, const char *failure)
+{
+    struct site *site = context;
+    site->sync = NULL;
+    if (failure) {
+        die(site, failure);
+        return;
+    }
+    site->setting->handlers->notice(site->setting->context, site, report);
+    open_channel(site);
+}
+
+static void ready_cb(void *context, int to_agent, int from_agent)
+{
+    struct site *site = context;
+    const struct snapshot *snapshot = site->setting->snapshot;
+    site->to_agent = to_agent;
+    site->from_agent = from_agent;
+    if (!snapshot || site->state == SITE_READY) {
+        open_channel(site);
+        return;
+    }
+    struct transfer_request request = {to_agent,     from_agent, CHANNEL_SYNC, site_workdir(site),
+                                       snapshot->fd, sync_body,  synced_cb,    site};
+    struct error error;
+    if (!(site->sync = transfer_start(site->setting->children, &request, &error)))
+        die(site, error.text);
 }
 
 static void ended_cb(void *context, int exit_code, const char *why)
@@ -278,6 +325,8 @@ void site_init(struct site *site, const struct site_setting *setting, size_t pos
                           .position = position,
                           .state = SITE_DONE,
                           .index = -1,
+                          .to_agent = -1,
+                          .from_agent = -1,
                           .timer = timer_new(base, restart_cb, site),
                           .ack_timer = timer_new(base, send_ack_cb, site)};
 }

@@ -5,6 +5,7 @@
 #include "launcher/core/election.h"
 #include "launcher/keeper/launch.h"
 #include "launcher/spawn/agent_start.h"
+#include "launcher/sync/snapshot.h"
 
 struct site;
 
@@ -25,7 +26,8 @@ struct site_handlers {
 struct site_setting {
     const struct launch *launch;
     struct children *children;
-    struct agent_starter *starter; /* NULL without ssh */
+    struct agent_starter *starter;   /* NULL without ssh */
+    const struct snapshot *snapshot; /* NULL without --sync */
     const struct site_handlers *handlers;
     void *context;
 };
@@ -41,7 +43,7 @@ struct site {
     int epoch; /* of the coordinator that it last joined, or -1 */
     enum standing standing;
     bool said_failure;
-    int world_size;
+    int world_size, attempt, first_rank; /* of its latest ranks */
 
     struct arena arena;
     struct dial whereabouts;
@@ -50,6 +52,8 @@ struct site {
 
     struct agent_start *ssh;
     struct local_start *local;
+    struct transfer *sync; /* which has the channel first */
+    int to_agent, from_agent;
     struct wire *wire;
     struct timer *timer, *ack_timer;
     int64_t received, acknowledged;
@@ -74,5 +78,6 @@ void site_acknowledge(struct site *site);
 /* Once a second: the heartbeat, and the watch for a channel that has gone quiet. */
 void site_beat(struct site *site);
 
+const char *site_workdir(const struct site *site);
 bool site_is_in_touch(const struct site *site);
 bool site_has_session(const struct site *site);

@@ -17,6 +17,8 @@ struct keeper {
     struct site *sites;
     size_t count;
     struct timer *check;
+    struct snapshot snapshot;
+    struct results *results;
 
     /* crew.c */
     bool is_dialled, coordinator_lives;
@@ -35,7 +37,7 @@ struct keeper {
     int exit_code;
     int64_t doomed_ms; /* when the job became sure to end, or later news of a site came */
     int64_t stopped_ms, forced_ms, finished_ms;
-    bool said_unreachable, told_viewers;
+    bool is_over, said_unreachable, told_viewers;
 
     /* attempts.c */
     struct site *rank0;
@@ -61,6 +63,11 @@ void ending_verdict(struct keeper *keeper, int exit_code, const char *text);
 /* The job will end, whatever happens now. */
 void ending_doom(struct keeper *keeper);
 void ending_check(struct keeper *keeper);
+
+/* results.c: --pull, once the job is over. */
+void results_start(struct keeper *keeper);
+/* Whether there is no more to wait for. A failure changes a verdict of success. */
+bool results_check(struct keeper *keeper);
 
 /* attempts.c: following the ranks. */
 void attempts_started(struct keeper *keeper, struct site *site,

@@ -1,0 +1,163 @@
+#include "launcher/sync/stream.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+
+enum { BUSY_MS = 5000 };
+
+static int garbled(struct stream *stream, struct error *error)
+{
+    stream->is_broken = true;
+    return error_set(error, "the transfer was garbled on the way");
+}
+
+/* Never more than `length`, since what follows a transfer belongs to the channel. */
+static int move_bytes(struct stream *stream, short direction, void *bytes, size_t length,
+                      struct error *error)
+{
+    struct pollfd end = {direction == POLLIN ? stream->in_fd : stream->out_fd, direction, 0};
+    for (char *next = bytes; length;) {
+        ssize_t moved =
+            direction == POLLIN ? read(end.fd, next, length) : write(end.fd, next, length);
+        if (moved > 0) {
+            next += moved;
+            length -= (size_t)moved;
+        } else if (moved == 0 || (errno != EAGAIN && errno != EINTR)) {
+            stream->is_broken = true;
+            return error_set(error, STREAM_LOST);
+        } else if (poll(&end, 1, STREAM_SILENCE_MS) == 0) {
+            stream->is_broken = true;
+            return error_set(error, STREAM_LOST ": nothing has moved for %d s",
+                             STREAM_SILENCE_MS / 1000);
+        }
+    }
+    return 0;
+}
+
+int stream_send(struct stream *stream, enum stream_kind kind, const void *bytes, size_t length,
+                struct error *error)
+{
+    struct buffer frame = {0};
+    buffer_add_u32(&frame, (uint32_t)length + 1);
+    buffer_add_u8(&frame, kind);
+    buffer_add(&frame, bytes, length);
+    int result = move_bytes(stream, POLLOUT, frame.data, frame.length, error);
+    buffer_free(&frame);
+    return result;
+}
+
+int stream_send_text(struct stream *stream, enum stream_kind kind, const char *text,
+                     struct error *error)
+{
+    return stream_send(stream, kind, text, strlen(text), error);
+}
+
+static int receive_frame(struct stream *stream, struct error *error)
+{
+    uint8_t head[5];
+    if (move_bytes(stream, POLLIN, head, sizeof head, error) < 0)
+        return -1;
+    struct reader reader = reader_over(head, sizeof head);
+    size_t length = reader_u32(&reader) - (size_t)1;
+    int kind = reader_u8(&reader);
+    if (length > (kind == STREAM_LIST ? ENTRIES_LIMIT_BYTES : STREAM_CHUNK_BYTES))
+        return garbled(stream, error);
+    buffer_truncate(&stream->frame, 0);
+    if (move_bytes(stream, POLLIN, buffer_reserve(&stream->frame, length), length, error) < 0)
+        return -1;
+    buffer_grew(&stream->frame, length);
+    return kind;
+}
+
+int stream_receive(struct stream *stream, enum stream_kind kind, enum stream_kind other_kind,
+                   struct error *error)
+{
+    int got;
+    while ((got = receive_frame(stream, error)) == STREAM_BUSY)
+        ;
+    if (got == STREAM_FAILED) {
+        stream->is_broken = true;
+        return error_set(error, "%s", buffer_text(&stream->frame));
+    }
+    return got < 0 || got == (int)kind || got == (int)other_kind ? got : garbled(stream, error);
+}
+
+void stream_keep_alive(struct stream *stream)
+{
+    struct error unused; /* the next message fails too */
+    if (clock_now_ms() - stream->busy_ms < BUSY_MS || stream->is_broken)
+        return;
+    stream->busy_ms = clock_now_ms();
+    stream_send_text(stream, STREAM_BUSY, "", &unused);
+}
+
+int stream_offer(struct stream *stream, const struct entries *list, struct error *error)
+{
+    struct buffer bytes = {0};
+    entries_encode(list, &bytes);
+    int result = bytes.length > ENTRIES_LIMIT_BYTES
+                     ? error_set(error, "the files' names take more than %s",
+                                 size_format(ENTRIES_LIMIT_BYTES).text)
+                     : stream_send(stream, STREAM_LIST, bytes.data, bytes.length, error);
+    buffer_free(&bytes);
+    if (result < 0 || stream_receive(stream, STREAM_WANT, STREAM_WANT, error) < 0)
+        return -1;
+    return stream->frame.length == (size_t)list->count ? 0 : garbled(stream, error);
+}
+
+int stream_receive_list(struct stream *stream, struct entries *list, struct error *error)
+{
+    if (stream_receive(stream, STREAM_LIST, STREAM_LIST, error) < 0)
+        return -1;
+    bool is_valid = entries_decode(stream->frame.data, stream->frame.length, list) &&
+                    list->count <= ENTRY_LIMIT;
+    for (int i = 1; i < list->count; i++)
+        is_valid &= strcmp(list->items[i - 1].path, list->items[i].path) != 0;
+    return is_valid ? 0 : garbled(stream, error);
+}
+
+int stream_send_file(struct stream *stream, int fd, int64_t offset, int64_t size,
+                     struct error *error)
+{
+    static char chunk[STREAM_CHUNK_BYTES];
+    const char *failure = fd < 0 ? strerror(errno) : "";
+    while (size && !*failure) {
+        ssize_t got = TEMP_FAILURE_RETRY(
+            pread(fd, chunk, size < STREAM_CHUNK_BYTES ? (size_t)size : sizeof chunk, offset));
+        if (got <= 0)
+            failure = got ? strerror(errno) : "it shrank while it was read";
+        else if (stream_send(stream, STREAM_DATA, chunk, (size_t)got, error) < 0)
+            return -1;
+        offset += got;
+        size -= got;
+    }
+    return stream_send_text(stream, STREAM_END, failure, error);
+}
+
+int stream_receive_file(struct stream *stream, int fd, const struct entry *entry,
+                        struct error *error)
+{
+    int kind, write_failure = 0;
+    int64_t left = entry->size;
+    while ((kind = stream_receive(stream, STREAM_DATA, STREAM_END, error)) == STREAM_DATA) {
+        if ((left -= (int64_t)stream->frame.length) < 0)
+            return garbled(stream, error);
+        if (fd >= 0 && !write_failure &&
+            file_write_all(fd, stream->frame.data, stream->frame.length) < 0)
+            write_failure = errno;
+    }
+    if (kind < 0)
+        return -1;
+    if (stream->frame.length)
+        return error_set(error, "cannot read %s: %s", entry->path, stream->frame.data);
+    if (left)
+        return garbled(stream, error);
+    errno = write_failure;
+    return write_failure ? error_errno(error, "cannot write %s", entry->path) : 0;
+}
