@@ -5,7 +5,7 @@
 
 On a GPU it takes the whole model and 81x480x832. Both sides train rank 32 on both attentions in
 bf16. Times are medians of whole optimizer steps after a warm-up. The rate counts the products that
-one pass needs, without recomputation, beside that of one large product in PyTorch (on a CPU, oneDNN).
+one pass needs, without recomputation. The limit is one large product in PyTorch: oneDNN on a CPU.
 """
 
 import argparse
@@ -181,9 +181,7 @@ def compare(args):
         print(f"  {theirs[USUAL] / ours:.2f}x diffusers' usual setting")
     print(f"  {min(theirs.values()) / ours:.2f}x diffusers' fastest")
     limit = child("product")["flop_per_second"]
-    print(
-        f"  {needed_flop(args) / ours / limit:.0%} of one large product's {limit / 1e12:.3f} TFLOP/s"
-    )
+    print(f"  {needed_flop(args) / ours / limit:.0%} of the limit, {limit / 1e12:.3f} TFLOP/s")
     return 1 if ours == float("inf") else 0
 
 

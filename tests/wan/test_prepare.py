@@ -186,7 +186,7 @@ def test_one_encoder_is_loaded_at_a_time_and_no_clip_stays_in_memory(prepare, mo
     monkeypatch.setattr(encoders.Model, "encoder", watched)
     prepare(i2v=True)
     assert [part for part, _ in seen] == ["text_encoder"] * 3 + ["vae"] * 6 + ["image_encoder"] * 3
-    # No more than a first frame and its resized copy, where the smallest encoder has 10,000 weights.
+    # A first frame and its resized copy are allowed, and are far smaller than any encoder.
     assert max(others for _, others in seen) < 2000
     assert seen[3:5] == seen[5:7] == seen[7:9]
 
@@ -242,7 +242,7 @@ def test_finetrainers_latents_are_reused_with_their_own_captions(prepare, pipeli
     add_video("3.mkv", "Never precomputed", videos[0])
     prepare("--out=fresh", i2v=True)
     order = [2, 0, 1, 2, 0, 1]  # shuffled, and repeated to fill a buffer
-    captions = [CAPTIONS[at] for at in order[:-1]] + ["An unknown caption about something else"]
+    captions = [CAPTIONS[at] for at in order[:-1]] + ["Waves at dust"]
     folder = precompute(
         kit.load_pipeline(pipelines[True], True), [videos[at] for at in order], captions
     )

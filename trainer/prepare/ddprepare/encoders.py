@@ -118,16 +118,16 @@ class Model:
         return self.encoder("vae", AutoencoderKLWan.from_pretrained)
 
     def encode_tokens(self, text: str, padded: bool) -> Tensor:
-        """[tokens, width]. Padding is attended to: inference masks it, which is to have none."""
+        """[tokens, width]. They attend to any padding; inference masks it, as if it had none."""
         from transformers import UMT5EncoderModel
 
         encoder = self.encoder(
             "text_encoder", UMT5EncoderModel.from_pretrained, dtype=torch.bfloat16
         )
-        padding = "max_length" if padded else False
-        ids = self.tokenizer(text, padding=padding, max_length=TEXT_ROWS, truncation=True).input_ids
-        rows: Tensor = encoder(torch.tensor([ids], device=self.device)).last_hidden_state[0]
-        return rows.cpu()
+        ids = self.tokenizer(text, max_length=TEXT_ROWS, truncation=True).input_ids
+        padding = [self.tokenizer.pad_token_id] * (TEXT_ROWS - len(ids) if padded else 0)
+        rows: Tensor = encoder(torch.tensor([ids + padding], device=self.device)).last_hidden_state
+        return rows[0, : len(ids)].cpu()
 
     def encode_caption(self, caption: str) -> Tensor:
         from diffusers.pipelines.wan import pipeline_wan

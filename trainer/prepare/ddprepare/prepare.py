@@ -85,7 +85,7 @@ def finish(model: Model, folder: Folder, clips: list[Clip], skipped: dict[str, s
         files = {"video": clip.video.file, "text": text_task(model, clip).file}
         if model.takes_image:
             files["image"] = image_task(model, folder, clip).file
-        if missing := [file for file in files.values() if not folder.has(file)]:
+        if missing := [file for file in files.values() if file in folder.failures]:
             skipped[clip.video.name] = folder.failures[missing[0]]
         else:
             entries.append({"name": clip.video.name, "caption": clip.caption, **files})
@@ -107,6 +107,6 @@ def prepare(model: Model, listing: Listing, fit: Fit, out: Path, reuse: Path | N
         folder.fill("caption", (text_task(model, clip) for clip in clips))
         folder.fill("video", (clip.video for clip in clips))
         if model.takes_image:
-            readable = (clip for clip in clips if folder.has(clip.video.file))
+            readable = (clip for clip in clips if clip.video.file not in folder.failures)
             folder.fill("first frame", (image_task(model, folder, clip) for clip in readable))
     finish(model, folder, clips, listing.skipped)

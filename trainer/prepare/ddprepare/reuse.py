@@ -19,9 +19,8 @@ from ddprepare.encoders import TEXT_ROWS, Model
 from ddprepare.folder import Folder, Made, Task, file_name
 from ddprepare.listing import Listing
 
-# So many of an embedding's columns tell captions apart. Other hardware rounds otherwise.
-PRINT_COLUMNS = 16
-TOLERANCE = 0.1
+PRINT_COLUMNS = 16  # of an embedding: enough to tell captions apart
+TOLERANCE = 0.3  # for each token's row: more than rounding does, and less than another token
 
 
 def take(path: Path, name: str, dimensions: int) -> Tensor:
@@ -63,7 +62,10 @@ def convert(model: Model, path: Path) -> Made:
 
 
 def make_print(model: Model, caption: str) -> Made:
-    return {"print": model.encode_tokens(caption, padded=True)[:, :PRINT_COLUMNS]}, "for matching"
+    rows = model.encode_tokens(caption, padded=True)[:, :PRINT_COLUMNS]
+    return {
+        "print": torch.nn.functional.pad(rows, (0, 0, 0, TEXT_ROWS - len(rows)))
+    }, "for matching"
 
 
 def caption_prints(model: Model, folder: Folder, listing: Listing) -> dict[str, Tensor]:
@@ -85,8 +87,10 @@ def caption_number(latent: Path, prints: Tensor) -> int:
     theirs = take(condition, "encoder_hidden_states", 2)[:, :PRINT_COLUMNS]
     if theirs.shape != prints.shape[1:]:
         raise Unusable(f"{condition.name} does not have {TEXT_ROWS} rows of this text encoder")
-    distance, nearest = (prints - theirs).flatten(1).norm(dim=1).min(dim=0)
-    if not distance <= TOLERANCE * theirs.norm():
+    sizes = prints.norm(dim=2)
+    errors = torch.where(sizes > 0, (prints - theirs).norm(dim=2) / sizes, 0)
+    worst, nearest = errors.amax(dim=1).min(dim=0)
+    if not worst <= TOLERANCE:
         raise Unusable("its caption is none of those in --data (for an id token, see --prefix)")
     return int(nearest)
 
