@@ -43,10 +43,11 @@ class Job:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         self.process.kill()
         self.process.wait()
-        print(self.out[-3000:], self.err[-6000:])
+        if failure or "PYTEST_CURRENT_TEST" in os.environ:
+            print(self.out[-3000:], self.err[-6000:])
 
     @property
     def out(self):

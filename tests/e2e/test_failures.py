@@ -71,7 +71,9 @@ def test_a_survivor_that_exits_first_is_not_blamed(tmp_path):
 
 def test_a_rank_that_raised_and_then_hung_is_blamed(tmp_path):
     culprit = "echo 'Traceback (most recent call last):' >&2; await_survivor; exec sleep 600"
-    assert re.search("first cause: rank 1 .* raised an error", survivor_exits_first(tmp_path, culprit, 1))
+    assert re.search(
+        "first cause: rank 1 .* raised an error", survivor_exits_first(tmp_path, culprit, 1)
+    )
 
 
 def test_a_rank_that_left_early_is_blamed(tmp_path):
@@ -80,8 +82,10 @@ def test_a_rank_that_left_early_is_blamed(tmp_path):
 
 
 def test_survivors_get_term_once_and_time_to_save(launch, tmp_path):
-    save = 'trap \'echo term; n=$((n + 1))\' TERM; n=0'
-    script = f"{save}; {ANNOUNCE}; until [ -e saved ]; do sleep 0.01; done 2>&-; echo terms=$n; exit 3"
+    save = "trap 'echo term; n=$((n + 1))' TERM; n=0"
+    script = (
+        f"{save}; {ANNOUNCE}; until [ -e saved ]; do sleep 0.01; done 2>&-; echo terms=$n; exit 3"
+    )
     job = launch("--nproc-per-node", 2, "sh", "-c", script)
     os.kill(job.ranks(2)[1], signal.SIGKILL)
     job.wait_for("waiting up to 30 s")

@@ -63,7 +63,15 @@ def test_with_no_hosts_ranks_run_here_on_loopback_alone(launch):
 
 
 def test_arguments_and_variables_arrive_byte_for_byte(cluster):
-    odd = ["", " a  b ", "$HOME `id` $(id) ${local_rank}", "'\"\\\n*;!#~", "é한😀", "\udcff\udcfe", "-x"]
+    odd = [
+        "",
+        " a  b ",
+        "$HOME `id` $(id) ${local_rank}",
+        "'\"\\\n*;!#~",
+        "é한😀",
+        "\udcff\udcfe",
+        "-x",
+    ]
     flags = [word for i, text in enumerate(odd) for word in ("--env", f"V{i}={text}")]
     result = cluster.run("ddlaunch", "-w", "node2", *flags, PYTHON, "-c", DUMP, *odd)
     [(env, argv, _)] = dumps(result)
@@ -138,7 +146,9 @@ def test_a_host_that_cannot_be_reached_starts_nothing(cluster):
 def test_ranks_get_the_callers_python(cluster):
     (cluster.workdir / "dump.py").write_text(DUMP)
     venv = str(Path(sys.executable).parents[1])
-    result = cluster.run("ddlaunch", "-w", "node1", "dump.py", env=os.environ | {"VIRTUAL_ENV": venv})
+    result = cluster.run(
+        "ddlaunch", "-w", "node1", "dump.py", env=os.environ | {"VIRTUAL_ENV": venv}
+    )
     [(env, _, python)] = dumps(result)
     assert (python, env["VIRTUAL_ENV"], result.stderr) == (f"{venv}/bin/python3", venv, "")
 

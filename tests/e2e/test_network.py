@@ -107,7 +107,9 @@ def test_two_nodes_that_cannot_reach_each_other_are_named(own_cluster):
 def test_a_firewall_on_the_first_node_is_named(own_cluster):
     firewall(own_cluster, "node1", "iif eth0 tcp dport != 22 reject with tcp reset")
     result = own_cluster.run("ddlaunch", "-w", "node[1-3]", "true", status=125)
-    assert re.search(r"node\S+: cannot reach node1 on TCP port \d+: Connection refused", result.stderr)
+    assert re.search(
+        r"node\S+: cannot reach node1 on TCP port \d+: Connection refused", result.stderr
+    )
 
 
 PING = """
@@ -125,7 +127,9 @@ def test_the_store_answers_the_jobs_nodes_alone(cluster, launch):
     script = "echo port=$MASTER_PORT; exec sleep 600"
     job = launch("-w", "node[1-2]", "sh", "-c", script, on=cluster)
     port = job.wait_for(r"port=(\d+)\n", 2)[0]
-    answers = [cluster.on(node, "/usr/bin/python3", "-c", PING, port) for node in ("node2", "node3")]
+    answers = [
+        cluster.on(node, "/usr/bin/python3", "-c", PING, port) for node in ("node2", "node3")
+    ]
     assert [answer.stdout for answer in answers] == ["4\n", "0\n"]
 
 

@@ -36,7 +36,9 @@ os.write(2, b"no line end " + rank)
     labels = ["[node1:0]", "[node1:1]", "[node2:2]", "[node2:3]"]
     lines = [f"{label} {str(rank) * 6000}" for rank, label in enumerate(labels)]
     assert sorted(result.stdout.splitlines()) == sorted(lines * 200)
-    assert sorted(result.stderr.splitlines()) == [f"{x} no line end {i}" for i, x in enumerate(labels)]
+    assert sorted(result.stderr.splitlines()) == [
+        f"{x} no line end {i}" for i, x in enumerate(labels)
+    ]
 
 
 def test_a_lone_local_ranks_output_is_untouched():

@@ -143,7 +143,9 @@ def test_a_blip_ends_nothing(own_cluster, launch):
 
 
 def test_a_workstation_that_loses_its_link_catches_up(own_cluster, launch):
-    script = f"{ANNOUNCE}; i=0; until [ -e finish ]; do echo $((i += 1)); sleep 0.02; done; echo end $i"
+    script = (
+        f"{ANNOUNCE}; i=0; until [ -e finish ]; do echo $((i += 1)); sleep 0.02; done; echo end $i"
+    )
     job = launch("-w", "node[1-2]", *QUICK, "sh", "-c", script, on=own_cluster)
     ranks = job.ranks(2)
     cut_workstation(own_cluster, True)

@@ -33,8 +33,12 @@ static void coordinate(const struct control *message)
     struct policy policy = {.min_nodes = 1, .max_nodes = 2, .join_timeout_ms = 100000};
     struct interface loopback = {.name = "lo", .address = ADDRESS_LOOPBACK};
     struct control own = {.type = CONTROL_JOIN,
-                          .node = {.name = "own", .slots = 1, .min_nodes = 1, .max_nodes = 2,
-                                   .interfaces = &loopback, .interface_count = 1}};
+                          .node = {.name = "own",
+                                   .slots = 1,
+                                   .min_nodes = 1,
+                                   .max_nodes = 2,
+                                   .interfaces = &loopback,
+                                   .interface_count = 1}};
     struct coordinator *coordinator =
         coordinator_create(1, &policy, 0, (struct succession){0}, &actions, NULL);
     join(coordinator, 1, &own);
