@@ -17,7 +17,8 @@ struct host {
     char *iface;   /* or NULL */
     char *workdir; /* or NULL */
     bool spare;
-    struct strv env; /* NAME=VALUE */
+    int allocated_gpus; /* by Slurm */
+    struct strv env;    /* NAME=VALUE */
 };
 
 struct hosts {

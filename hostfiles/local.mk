@@ -5,6 +5,7 @@ hostfiles_libhostfiles_la_SOURCES = \
 	hostfiles/host_line.c hostfiles/host_line.h \
 	hostfiles/hostlist.c hostfiles/hostlist.h \
 	hostfiles/hosts.c hostfiles/hosts.h hostfiles/hosts_read.c \
+	hostfiles/slurm.c hostfiles/slurm.h \
 	hostfiles/text_file.c hostfiles/text_file.h
 EXTRA_DIST += hostfiles/examples
 

@@ -33,6 +33,7 @@ struct agent {
     bool has_outcome, sent_outcome;
     bool is_forced; /* nobody waits for output or for an answer */
     bool is_stuck;
+    bool is_evicted; /* Slurm has sent SIGTERM, and ddlaunch finds out why */
     int64_t outcome_ms;
     struct timer *check;
 };
@@ -131,6 +132,8 @@ static void rank_exited_cb(void *context, const struct rank_exit *exit)
     bool has_failed = exit->code || exit->signal || exit->was_failing;
     if (!agent->job.is_private || !has_failed)
         report.exit.last_words = report.exit.log_path = NULL;
+    if (agent->job.is_under_slurm && exit->was_told_to_stop && exit->signal)
+        session_send(agent->session, (struct channel_message){.type = CHANNEL_UNSAVED});
     membership_report(agent->membership, &report);
 }
 
@@ -155,7 +158,7 @@ static void start_attempt(struct agent *agent, const struct placement *placement
         session_send(agent->session, (struct channel_message){.type = CHANNEL_PLAN, .text = plan});
         free(plan);
     }
-    if (agent->job.is_dry_run || agent->is_quitting) {
+    if (agent->job.is_dry_run || agent->is_quitting || agent->is_evicted) {
         ranks_idle_cb(agent);
         return;
     }
@@ -224,8 +227,10 @@ static void message_cb(void *context, const struct channel_message *message)
         prepare_node(&agent->node, agent->children, agent->session, &agent->job, prepared_cb,
                      agent);
     } else if (message->type == CHANNEL_STOP) {
-        quit(agent, agent->has_job && !agent->job.policy.has_one_launcher, message->number,
-             message->code, message->text);
+        quit(agent,
+             agent->has_job && !agent->job.policy.has_one_launcher &&
+                 message->code != EXIT_PREEMPTED,
+             message->number, message->code, message->text);
     } else if (!agent->ranks || agent->has_outcome) {
         return;
     } else if (message->type == CHANNEL_DIAL) {
@@ -236,6 +241,8 @@ static void message_cb(void *context, const struct channel_message *message)
         input_feed(agent->input, message->bytes);
     } else if (message->type == CHANNEL_SIGNAL) {
         ranks_signal(agent->ranks, message->number);
+    } else if (message->type == CHANNEL_PATIENCE) {
+        ranks_set_patience(agent->ranks, message->number);
     } else if (message->type == CHANNEL_TIE) {
         membership_grant_tie(agent->membership, message->number);
     }
@@ -259,12 +266,34 @@ static void session_closed_cb(void *context)
     session_changed_cb(agent);
 }
 
+/* The ranks have had the signal too, unless they are in a container, out of Slurm's sight. */
+static void take_slurm_signal(struct agent *agent, int number)
+{
+    if (agent->is_evicted)
+        return;
+    agent->is_evicted = number == SIGTERM;
+    session_send(agent->session,
+                 (struct channel_message){.type = CHANNEL_SIGNALLED, .number = number});
+    if (!agent->ranks)
+        return;
+    if (number == SIGTERM)
+        ranks_set_patience(agent->ranks, true);
+    if (number == SIGTERM && agent->job.is_contained)
+        ranks_stop(agent->ranks, SIGTERM);
+    else if (number == SIGTERM)
+        ranks_note_stop(agent->ranks);
+    else if (agent->job.is_contained)
+        ranks_signal(agent->ranks, number);
+}
+
 static void signal_cb(evutil_socket_t number, short what, void *context)
 {
     (void)what;
     struct agent *agent = context;
     if (number == AGENT_GUARD_DIED) {
         event_base_loopbreak(agent->base);
+    } else if (agent->job.is_under_slurm && number != SIGHUP && number != SIGINT) {
+        take_slurm_signal(agent, number);
     } else if (number == SIGUSR1 || number == SIGUSR2) {
         if (agent->ranks)
             ranks_signal(agent->ranks, number);

@@ -126,8 +126,15 @@ static int count_cpus(void)
 static int count_slots(struct prepared *node, struct error *error)
 {
     int rule = node->job->slots, gpus = (int)node->gpus.count;
+    int allocated = node->job->allocated_gpus;
+    if (allocated && gpus != allocated)
+        session_say(node->session, CHANNEL_NODE_NOTICE,
+                    "Slurm allocated %d GPUs here, but %d can be seen%s%s", allocated, gpus,
+                    *node->gpus.problem ? ": " : "", node->gpus.problem);
     if (rule > 0)
         return rule;
+    if (allocated && rule != SLOTS_CPUS)
+        return gpus && gpus < allocated ? gpus : allocated;
     if (rule != SLOTS_CPUS && *node->gpus.problem)
         return error_set(error, "cannot count the GPUs (%s); slots= or --nproc-per-node can say",
                          node->gpus.problem);

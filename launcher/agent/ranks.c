@@ -20,6 +20,7 @@ enum {
     SLOW_STOP_MS = 3000,
     STUCK_MS = 60000, /* after SIGKILL; releasing a GPU's memory can take many seconds */
     CANNOT_RUN = 127,
+    SLURM_SIGNAL_MS = 300, /* from its signal to a rank, until that to the agent */
 };
 
 struct rank {
@@ -28,6 +29,8 @@ struct rank {
     pid_t pid; /* 0 once it has been reaped */
     struct rank_output *output;
     char *start_failure; /* until it has been reported */
+    bool is_held;        /* its exit is yet to be reported */
+    int wait_status;
 };
 
 struct ranks {
@@ -44,7 +47,8 @@ struct ranks {
     int stop_signal; /* 0 while they may run */
     int64_t stopped_ms, killed_ms;
     struct buffer signalled; /* the groups, as pid_t, that have had the stop signal */
-    bool said_slow;
+    bool said_slow, is_patient;
+    struct timer *hold;
 
     const struct ranks_handlers *handlers;
     void *context;
@@ -87,6 +91,19 @@ void ranks_stop(struct ranks *ranks, int signal)
     timer_once(ranks->sweep, ranks->running ? SWEEP_MS : 0);
 }
 
+void ranks_note_stop(struct ranks *ranks)
+{
+    for (const struct rank *rank = ranks->items; rank < ranks->items + ranks->count; rank++)
+        if (rank->pid)
+            buffer_add(&ranks->signalled, &rank->pid, sizeof rank->pid);
+    ranks_stop(ranks, SIGTERM);
+}
+
+void ranks_set_patience(struct ranks *ranks, bool is_patient)
+{
+    ranks->is_patient = is_patient;
+}
+
 void ranks_signal(struct ranks *ranks, int signal)
 {
     for (int i = 0; i < ranks->count; i++)
@@ -118,6 +135,8 @@ static void keep_deadlines(struct ranks *ranks, const struct descendant *child)
         timer_stop(ranks->sweep);
         ranks->handlers->stuck(ranks->context, text);
         free(text);
+    } else if (ranks->is_patient) {
+        return;
     } else if (ranks->stop_signal != SIGKILL && waited_ms >= job->shutdown_timeout_ms) {
         session_say(ranks->node->session, CHANNEL_NODE_NOTICE,
                     "killing what still runs after %g s (--shutdown-timeout)",
@@ -187,23 +206,46 @@ static bool was_out_of_memory(struct ranks *ranks, const struct rank_exit *exit)
            oom_kill_count() > ranks->oom_kills;
 }
 
-static void rank_exited_cb(void *context, pid_t pid, int wait_status)
+static void report_exit(struct rank *rank, int wait_status)
 {
-    (void)pid;
-    struct rank *rank = context;
     struct ranks *ranks = rank->ranks;
     struct arena arena = {0};
     struct rank_exit exit = {.local_rank = rank->local_rank,
                              .code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
                              .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0,
                              .was_told_to_stop = ranks->stop_signal != 0};
-    rank->pid = 0;
+    rank->is_held = false;
     if (--ranks->running == 0)
         timer_once(ranks->sweep, 0);
     exit.out_of_memory = was_out_of_memory(ranks, &exit);
     output_testify(rank->output, ranks->stop_signal ? ranks->stopped_ms : 0, &exit, &arena);
     ranks->handlers->exited(ranks->context, &exit);
     arena_free(&arena);
+}
+
+static void report_held_cb(void *context)
+{
+    struct ranks *ranks = context;
+    for (struct rank *rank = ranks->items; rank < ranks->items + ranks->count; rank++)
+        if (rank->is_held)
+            report_exit(rank, rank->wait_status);
+}
+
+/* Slurm signals one process after another, so a rank may be gone before we know why. */
+static void rank_exited_cb(void *context, pid_t pid, int wait_status)
+{
+    (void)pid;
+    struct rank *rank = context;
+    struct ranks *ranks = rank->ranks;
+    int code = process_exit_code(wait_status);
+    rank->pid = 0;
+    rank->wait_status = wait_status;
+    rank->is_held = ranks->node->job->is_under_slurm && !ranks->stop_signal &&
+                    (code == 128 + SIGTERM || code == EXIT_PREEMPTED);
+    if (!rank->is_held)
+        report_exit(rank, wait_status);
+    else if (!timer_is_set(ranks->hold))
+        timer_once(ranks->hold, SLURM_SIGNAL_MS);
 }
 
 static void bind_cb(void *context)
@@ -297,6 +339,7 @@ struct ranks *ranks_create(const struct prepared *node, struct output *output, s
         .items = xcalloc((size_t)node->info.slots, sizeof *ranks->items),
         .count = node->info.slots,
         .sweep = timer_new(children_base(node->children), sweep_cb, ranks),
+        .hold = timer_new(children_base(node->children), report_held_cb, ranks),
         .handlers = handlers,
         .context = context,
     };
@@ -314,6 +357,7 @@ void ranks_destroy(struct ranks *ranks)
         free(ranks->items[i].start_failure);
     binding_destroy(ranks->binding);
     timer_free(ranks->sweep);
+    timer_free(ranks->hold);
     buffer_free(&ranks->signalled);
     free(ranks->items);
     free(ranks);

@@ -23,6 +23,10 @@ void ranks_start(struct ranks *ranks, const struct placement *placement);
 char *ranks_describe(const struct ranks *ranks, const struct placement *placement);
 /* Sends each process group the signal, once, and SIGKILL after the job's shutdown timeout. */
 void ranks_stop(struct ranks *ranks, int signal);
+/* The same, for ranks that have had SIGTERM from Slurm, as the agent has. */
+void ranks_note_stop(struct ranks *ranks);
+/* Whether the shutdown timeout gives way to Slurm's own. */
+void ranks_set_patience(struct ranks *ranks, bool is_patient);
 /* To the ranks alone, since their workers would die of it. */
 void ranks_signal(struct ranks *ranks, int signal);
 bool ranks_are_idle(const struct ranks *ranks);

@@ -10,6 +10,8 @@ launcher_cli_ddlaunch_SOURCES = \
 	launcher/cli/settings_hosts.c \
 	launcher/cli/settings_rendezvous.c \
 	launcher/cli/settings_sync.c \
+	launcher/cli/settings_slurm.c \
+	launcher/cli/slurm_step.c launcher/cli/slurm_step.h \
 	launcher/cli/status.c launcher/cli/status.h \
 	launcher/cli/viewer.c launcher/cli/viewer.h
 launcher_cli_ddlaunch_LDADD = launcher/keeper/libkeeper.la launcher/spawn/libspawn.la \

@@ -215,6 +215,15 @@ static int find_agent(struct launch *launch, struct error *error)
                              launch->agent_path);
 }
 
+static int set_nodes(const struct flags *flags, struct launch *launch, struct error *error)
+{
+    const char *slurm_job = getenv("SLURM_JOB_ID");
+    if (slurm_job && *slurm_job && !flags_get(flags, FLAG_HOSTFILE))
+        return settings_slurm(flags, launch, error);
+    bool has_hosts = flags_get(flags, FLAG_HOSTFILE) || flags_get(flags, FLAG_HOSTS);
+    return (has_hosts ? settings_hosts : settings_rendezvous)(flags, launch, error);
+}
+
 int settings_defaults(struct launch *launch, struct error *error)
 {
     *launch = (struct launch){
@@ -239,10 +248,8 @@ int settings_make(const struct flags *flags, struct launch *launch, struct error
     launch->detaches = flags_get(flags, FLAG_DETACH);
     if (!flags->command.count)
         return error_set(error, "no program to run; see ddlaunch --help");
-    bool has_hosts = flags_get(flags, FLAG_HOSTFILE) || flags_get(flags, FLAG_HOSTS);
     if (set_name(flags, launch, error) < 0 || set_limits(flags, launch, error) < 0 ||
-        check_choices(flags, &launch->job, error) < 0 ||
-        (has_hosts ? settings_hosts : settings_rendezvous)(flags, launch, error) < 0 ||
+        check_choices(flags, &launch->job, error) < 0 || set_nodes(flags, launch, error) < 0 ||
         set_slots(flags, launch, error) < 0 || set_program(flags, launch, error) < 0 ||
         set_logs(flags, launch, error) < 0 || settings_sync(flags, launch, error) < 0 ||
         settings_environment(flags, launch, error) < 0)
@@ -265,6 +272,7 @@ void settings_free(struct launch *launch)
     strv_free(&job->stdout_filters);
     strv_free(&job->stderr_filters);
     strv_free(&launch->pulled_paths);
+    slurm_job_free(&launch->slurm.job);
     hosts_free(&launch->hosts);
     arena_free(&launch->arena);
 }

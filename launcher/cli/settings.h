@@ -12,6 +12,8 @@ void settings_free(struct launch *launch);
 /* The parts. Each takes over from the one before. */
 int settings_hosts(const struct flags *flags, struct launch *launch, struct error *error);
 int settings_rendezvous(const struct flags *flags, struct launch *launch, struct error *error);
+/* In place of either of those. A task of srun that has no part in the job exits in here. */
+int settings_slurm(const struct flags *flags, struct launch *launch, struct error *error);
 int settings_sync(const struct flags *flags, struct launch *launch, struct error *error);
 int settings_environment(const struct flags *flags, struct launch *launch, struct error *error);
 

@@ -15,14 +15,15 @@ enum {
 
 enum channel_type {
     /* From ddlaunch. */
-    CHANNEL_JOB,    /* job */
-    CHANNEL_ATTACH, /* text: the name from PREPARED. Carry on an earlier agent's channel. */
-    CHANNEL_DIAL,   /* dial */
-    CHANNEL_ACK,    /* sequence; also the heartbeat */
-    CHANNEL_INPUT,  /* bytes for rank 0; none at the end of input */
-    CHANNEL_SIGNAL, /* number: for the ranks, which go on */
-    CHANNEL_STOP,   /* number: the signal for the ranks; code and text: how the job ends */
-    CHANNEL_TIE,    /* number: a request that is granted. From an agent: a request, or 0. */
+    CHANNEL_JOB,      /* job */
+    CHANNEL_ATTACH,   /* text: the name from PREPARED. Carry on an earlier agent's channel. */
+    CHANNEL_DIAL,     /* dial */
+    CHANNEL_ACK,      /* sequence; also the heartbeat */
+    CHANNEL_INPUT,    /* bytes for rank 0; none at the end of input */
+    CHANNEL_SIGNAL,   /* number: for the ranks, which go on */
+    CHANNEL_STOP,     /* number: the signal for the ranks; code and text: how the job ends */
+    CHANNEL_TIE,      /* number: a request that is granted. From an agent: a request, or 0. */
+    CHANNEL_PATIENCE, /* number: 1 if stopping ranks have as long as Slurm allows */
     /* Before any JOB. text: a folder. The streams then carry launcher/sync/stream.h's frames. */
     CHANNEL_SYNC,
     CHANNEL_PULL,
@@ -38,6 +39,9 @@ enum channel_type {
     CHANNEL_NOTICE,      /* text about the job */
     CHANNEL_NODE_NOTICE, /* text about this node, without its name */
     CHANNEL_PLAN,        /* text for --dry-run */
+    CHANNEL_SIGNALLED,   /* number: a signal that came from Slurm */
+    CHANNEL_UNSAVED,     /* a rank died of the signal to stop, and so saved nothing */
+    CHANNEL_IMAGE,       /* text: which build of the image this node has */
     CHANNEL_FAILED,      /* code, text: this agent is done; number: 1 if its node is unfit */
     CHANNEL_ENDED,       /* code, text: the coordinator's verdict */
     CHANNEL_TYPE_COUNT,

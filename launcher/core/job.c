@@ -58,6 +58,11 @@ void job_code(struct codec *codec, struct job *job)
     codec_amount(codec, &job->shutdown_timeout_ms);
     code_program(codec, job);
     code_torchrun_settings(codec, job);
+    codec_bool(codec, &job->is_under_slurm);
+    codec_int(codec, &job->allocated_gpus, 0, SLOT_LIMIT);
+    codec_text(codec, &job->image);
+    codec_strv(codec, &job->docker_arguments);
+    codec_bool(codec, &job->is_contained);
     codec_text(codec, &job->host);
     codec_int(codec, &job->slots, SLOTS_GPUS_OR_CPUS, SLOT_LIMIT);
     codec_bool(codec, &job->is_spare);

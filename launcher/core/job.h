@@ -62,6 +62,12 @@ struct job {
     bool has_virtual_local_rank;
     bool rank0_hosts_store;
 
+    bool is_under_slurm; /* whose signals go to every process of the job, ranks included */
+    int allocated_gpus;  /* to this node; 0 if that is not known */
+    const char *image;
+    struct strv docker_arguments;
+    bool is_contained; /* this agent runs in the image, for one on the host */
+
     const char *host;
     int slots;
     bool is_spare;

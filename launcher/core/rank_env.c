@@ -42,6 +42,16 @@ static void set_network(struct strv *env, const struct rank_env_facts *facts)
         strv_setenv(env, "NCCL_IB_DISABLE", "1");
 }
 
+/* These describe the agent's task. Lightning and Accelerate would take them for the rank's. */
+static void hide_slurm_task(struct strv *env)
+{
+    static const char *const names[] = {
+        "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE",
+        "SLURM_GTIDS",  "PMI_RANK",      "PMI_SIZE",     "PMIX_RANK"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        strv_unsetenv(env, names[i]);
+}
+
 void rank_env_for_node(struct strv *env, const struct rank_env_facts *facts)
 {
     const struct job *job = facts->job;
@@ -62,6 +72,12 @@ void rank_env_for_node(struct strv *env, const struct rank_env_facts *facts)
     if (facts->slots > 1)
         set_default(env, "OMP_NUM_THREADS", "1");
     strv_setenv(env, "DDLAUNCH_HOST", "%s", job->host);
+    if (job->is_under_slurm)
+        hide_slurm_task(env);
+    if (job->is_under_slurm && job->policy.has_one_launcher) { /* each agent is a step of its own */
+        strv_setenv(env, "SLURM_NODEID", "%d", placement->node_rank);
+        strv_setenv(env, "SLURM_NNODES", "%d", placement->node_count);
+    }
     strv_unsetenv(env, "DDLAUNCH_SECRET");
     strv_unsetenv(env, "DDLAUNCH_TERMINAL");
     if (job->has_terminal)

@@ -47,6 +47,18 @@ static void stop_for_failures(struct keeper *keeper)
     free(text);
 }
 
+static void compare_images(struct keeper *keeper)
+{
+    bool differ = keeper->images.count > 1;
+    char *builds = folded_take(&keeper->images);
+    if (differ)
+        notices_say(keeper->notices,
+                    "WARNING: the image %s differs between nodes; `docker pull` it on each, or "
+                    "name it by digest\n%s",
+                    keeper->launch->job.image, builds);
+    free(builds);
+}
+
 static void form_roster(struct keeper *keeper)
 {
     int count = 0, first = -1;
@@ -65,6 +77,7 @@ static void form_roster(struct keeper *keeper)
     if (*failures)
         notices_say(keeper->notices, "%s\ngoing on with the other hosts", failures);
     free(failures);
+    compare_images(keeper);
     if (keeper->policy.has_one_launcher)
         keeper->policy.roster = count;
     name_coordinator(keeper, keeper->policy.has_one_launcher

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "launcher/keeper/state.h"
+#include "launcher/keeper/slurm_watch.h"
 
 enum {
     STRAGGLER_MS = 2000, /* for a host that is out of touch, after the last news from any */
@@ -144,7 +144,7 @@ static void close_down(struct keeper *keeper)
     for (size_t i = 0; i < keeper->count; i++)
         has_sessions |= site_has_session(&keeper->sites[i]);
     has_sessions &= clock_now_ms() - keeper->finished_ms < CLOSING_MS;
-    if (!keeper->told_viewers && (!has_sessions || keeper->setting.starter)) {
+    if (!keeper->told_viewers && (!has_sessions || keeper->launch->spawner == SPAWNER_SSH)) {
         keeper->told_viewers = true;
         viewers_finish(keeper->viewers, keeper->exit_code);
     }
@@ -155,12 +155,14 @@ static void close_down(struct keeper *keeper)
 void ending_check(struct keeper *keeper)
 {
     struct folded unreached = {0};
-    if (keeper->doomed_ms && !keeper->is_over && is_over(keeper, &unreached))
+    if (keeper->doomed_ms && !keeper->is_over && is_over(keeper, &unreached) &&
+        slurm_watch_has_judged(keeper->slurm))
         finish(keeper, &unreached);
+    free(folded_take(&unreached));
     if (keeper->is_over && !keeper->finished_ms && results_check(keeper)) {
         say_verdict(keeper);
         keeper->finished_ms = clock_now_ms();
     }
-    if (keeper->finished_ms)
+    if (keeper->finished_ms && slurm_watch_is_done(keeper->slurm))
         close_down(keeper);
 }

@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "launcher/core/dry_run.h"
-#include "launcher/keeper/state.h"
+#include "launcher/keeper/slurm_watch.h"
 #include "rendezvous/timer.h"
 
 enum { CHECK_MS = 100 };
@@ -81,6 +81,9 @@ static void take_news(struct keeper *keeper, struct site *site,
     case CHANNEL_NODE_NOTICE:
         notices_say_of(keeper->notices, site->host->name, message->text);
         break;
+    case CHANNEL_IMAGE:
+        folded_add(&keeper->images, site->host->name, message->text);
+        break;
     case CHANNEL_PLAN:
         free(keeper->plans[site->position]);
         keeper->plans[site->position] = xstrdup(message->text);
@@ -97,6 +100,7 @@ static void take_news(struct keeper *keeper, struct site *site,
 static void message_cb(void *context, struct site *site, const struct channel_message *message)
 {
     struct keeper *keeper = context;
+    slurm_watch_hear(keeper->slurm, site, message);
     if (message->type == CHANNEL_OUTPUT) {
         console_output(keeper->console, site->position, site->world_size, message);
         return;
@@ -138,7 +142,9 @@ static bool has_room_cb(void *context)
 
 static void viewer_signal_cb(void *context, int number)
 {
-    ending_signal(context, number);
+    struct keeper *keeper = context;
+    if (!slurm_watch_takes_signal(keeper->slurm, number))
+        ending_signal(keeper, number);
     check_soon(context);
 }
 
@@ -219,13 +225,14 @@ static void take_snapshot(struct keeper *keeper)
 static void start_agents(struct keeper *keeper)
 {
     const struct launch *launch = keeper->launch;
-    struct agent_starter_options options = {launch->agent_path, launch->terminal_fd,
-                                            launch->ssh_window, launch->connect_timeout_ms};
+    struct agent_starter_options options = {
+        launch->agent_path, launch->terminal_fd, launch->ssh_window, launch->connect_timeout_ms,
+        launch->spawner == SPAWNER_SRUN ? &launch->slurm.job : NULL};
     struct error error;
     for (size_t i = 0; i < keeper->count; i++)
         site_init(&keeper->sites[i], &keeper->setting, i);
-    if (launch->spawner == SPAWNER_SSH && !(keeper->setting.starter = agent_starter_create(
-                                                keeper->setting.children, &options, &error)))
+    if (launch->spawner != SPAWNER_LOCAL && !(keeper->setting.starter = agent_starter_create(
+                                                  keeper->setting.children, &options, &error)))
         ending_verdict(keeper, EXIT_OWN_FAILURE, error.text);
     for (size_t i = 0; i < keeper->count && !keeper->verdict; i++)
         if (launch->adopted_from)
@@ -245,6 +252,8 @@ static void keeper_free(struct keeper *keeper)
     if (keeper->setting.snapshot)
         snapshot_free(&keeper->snapshot);
     crew_free(keeper);
+    slurm_watch_destroy(keeper->slurm);
+    free(folded_take(&keeper->images));
     console_destroy(keeper->console);
     notices_destroy(keeper->notices);
     viewers_destroy(keeper->viewers);
@@ -291,6 +300,7 @@ void keeper_run(const struct launch *launch, int viewer_fd, struct record *recor
         ending_verdict(&keeper, EXIT_OWN_FAILURE, record_failure); /* it could not be found again */
     if (launch->syncs)
         take_snapshot(&keeper);
+    keeper.slurm = slurm_watch_create(&keeper);
     start_agents(&keeper);
     if (!launch->adopted_from)
         record_start(&keeper);

@@ -1,10 +1,10 @@
 /* Everything that the command line has settled, for the keeper to carry out. */
 #pragma once
 
-#include "hostfiles/hosts.h"
+#include "hostfiles/slurm.h"
 #include "launcher/core/channel.h"
 
-enum spawner { SPAWNER_LOCAL, SPAWNER_SSH };
+enum spawner { SPAWNER_LOCAL, SPAWNER_SSH, SPAWNER_SRUN };
 
 struct launch {
     struct arena arena;
@@ -32,6 +32,14 @@ struct launch {
     bool syncs;
     int64_t sync_limit_bytes;
     struct strv pulled_paths;
+
+    struct {
+        const char *id;          /* as scontrol takes it; NULL outside Slurm */
+        struct slurm_job job;    /* at our start; it has no state if scontrol is out of reach */
+        bool is_first;           /* of the job's ddlaunch commands, if there is one on each node */
+        int64_t save_before_ms;  /* the time limit; 0 for a program not known to save */
+        const char *checkpoints; /* ddtrain's folder of them, or NULL */
+    } slurm;
 
     bool detaches;
     int ssh_window;

@@ -10,6 +10,8 @@ launcher_keeper_libkeeper_la_SOURCES = \
 	launcher/keeper/record.c launcher/keeper/record.h \
 	launcher/keeper/results.c \
 	launcher/keeper/site.c launcher/keeper/site.h \
+	launcher/keeper/slurm_logs.c launcher/keeper/slurm_logs.h \
+	launcher/keeper/slurm_watch.c launcher/keeper/slurm_watch.h \
 	launcher/keeper/state.h \
 	launcher/keeper/transfer.c launcher/keeper/transfer.h \
 	launcher/keeper/view_protocol.h \

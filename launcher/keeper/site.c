@@ -40,6 +40,7 @@ static void send_job(struct site *site)
     job->host = host->name;
     job->is_spare = host->spare;
     job->gpus = host->gpus;
+    job->allocated_gpus = host->allocated_gpus;
     job->iface = host->iface;
     job->workdir = site_workdir(site);
     if (!launch->slots_are_given && host->slots)
@@ -299,7 +300,8 @@ void site_adopt(struct site *site, const char *attach_name)
 void site_beat(struct site *site)
 {
     /* A local agent that is stopped or starved is still there, and there is no other way to it. */
-    if (site->wire && site->setting->starter && clock_now_ms() - site->heard_ms >= STALE_MS &&
+    if (site->wire && site->setting->launch->spawner == SPAWNER_SSH &&
+        clock_now_ms() - site->heard_ms >= STALE_MS &&
         (site->state != SITE_PREPARING ||
          clock_now_ms() - site->heard_ms >= site->setting->launch->job.policy.node_timeout_ms))
         session_over(site, SSH_FAILED, "the host stopped answering");

@@ -19,6 +19,8 @@ struct keeper {
     struct timer *check;
     struct snapshot snapshot;
     struct results *results;
+    struct slurm_watch *slurm; /* NULL outside Slurm */
+    struct folded images;
 
     /* crew.c */
     bool is_dialled, coordinator_lives;

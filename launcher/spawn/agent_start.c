@@ -10,6 +10,7 @@
 #include "launcher/spawn/deadline.h"
 #include "launcher/spawn/openssh.h"
 #include "launcher/spawn/remote.h"
+#include "launcher/spawn/srun.h"
 #include "launcher/spawn/tail.h"
 
 /* From the login to the greeting, with no progress. Start-up files on a busy NFS server are slow.
@@ -32,6 +33,7 @@ struct agent_start {
     struct buffer line;  /* of its output, unfinished */
     struct buffer words; /* whatever else it printed */
     struct strv warnings;
+    struct strv srun;
 };
 
 struct agent_starter {
@@ -43,6 +45,7 @@ struct agent_starter {
     char *commands[2]; /* indexed by afresh */
     TAILQ_HEAD(start_list, agent_start) queued, active;
     int in_flight;
+    struct strv srun_env;
 };
 
 static void log_in(struct agent_start *start, bool afresh);
@@ -78,6 +81,7 @@ static void discard(struct agent_start *start)
     buffer_free(&start->line);
     buffer_free(&start->words);
     strv_free(&start->warnings);
+    strv_free(&start->srun);
     free(start);
 }
 
@@ -241,7 +245,9 @@ static void ended_cb(void *context, const struct remote_outcome *outcome)
         end(start, code, "%s", outcome->why);
         return;
     }
-    const char *who = start->phase == LOGGING_IN ? "the login shell" : "the agent";
+    const char *who = start->phase != LOGGING_IN ? "the agent"
+                      : start->srun.count        ? "srun"
+                                                 : "the login shell";
     const char *when = start->phase == SENDING ? " at its start" : "";
     char *cause = outcome->end == REMOTE_SIGNALLED
                       ? xasprintf("%s was killed%s (%s)", who, when, remote_signal_text(outcome))
@@ -258,7 +264,10 @@ static void log_in(struct agent_start *start, bool afresh)
         .destination = {start->host->name, start->host->user, start->host->port},
         .command = starter->commands[afresh],
         .converses = true,
-        .connect_timeout_ms = starter->options.connect_timeout_ms};
+        .runner = start->srun.count ? &start->srun : NULL,
+        .runner_env = &starter->srun_env,
+        .connect_timeout_ms =
+            start->srun.count ? SRUN_START_LIMIT_MS : starter->options.connect_timeout_ms};
     remote_destroy(start->remote);
     deadline_set(start->stall, 0);
     buffer_truncate(&start->line, 0);
@@ -273,6 +282,8 @@ struct agent_start *agent_start_ssh(struct agent_starter *starter, const struct 
     *start = (struct agent_start){
         .starter = starter, .host = host, .handlers = *handlers, .context = context};
     start->stall = deadline_create(starter->base, starter->prompts, stalled_cb, start);
+    if (starter->options.allocation)
+        srun_command(starter->options.allocation, host, &start->srun);
     TAILQ_INSERT_TAIL(&starter->queued, start, link);
     fill_window(starter);
     return start;
@@ -293,6 +304,8 @@ struct agent_starter *agent_starter_create(struct children *children,
         agent_starter_destroy(starter);
         return NULL;
     }
+    if (options->allocation)
+        srun_environment(options->allocation, &starter->srun_env);
     for (int afresh = 0; afresh < 2; afresh++)
         starter->commands[afresh] = bootstrap_command(&starter->bootstrap, afresh);
     return starter;
@@ -315,6 +328,7 @@ void agent_starter_destroy(struct agent_starter *starter)
     remote_setup_destroy(starter->setup);
     prompts_destroy(starter->prompts);
     bootstrap_free(&starter->bootstrap);
+    strv_free(&starter->srun_env);
     free(starter->commands[0]);
     free(starter->commands[1]);
     free(starter);

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
-#include "hostfiles/hosts.h"
+#include "hostfiles/slurm.h"
 #include "launcher/os/children.h"
 #include "launcher/spawn/askpass.h"
 
@@ -17,6 +17,7 @@ struct agent_starter_options {
     int terminal_fd;        /* for ssh's prompts; -1 if there is nobody to ask */
     int window;             /* logins in flight */
     int64_t connect_timeout_ms;
+    const struct slurm_job *allocation; /* if given, srun takes the place of ssh */
 };
 
 struct agent_start_handlers {

@@ -15,8 +15,10 @@ launcher_spawn_libspawn_la_SOURCES = \
 	launcher/spawn/prompts.c launcher/spawn/prompts.h \
 	launcher/spawn/relay.c launcher/spawn/relay.h \
 	launcher/spawn/remote.c launcher/spawn/remote.h \
+	launcher/spawn/srun.c launcher/spawn/srun.h \
 	launcher/spawn/tail.c launcher/spawn/tail.h
 launcher_spawn_libspawn_la_LIBADD = $(SSH_LIBS) $(SODIUM_LIBS) $(EVENT_LIBS)
 
 noinst_PROGRAMS += tests/e2e/start_agents
-tests_e2e_start_agents_LDADD = launcher/spawn/libspawn.la launcher/os/libos.la base/libbase.la
+tests_e2e_start_agents_LDADD = launcher/spawn/libspawn.la hostfiles/libhostfiles.la \
+	launcher/os/libos.la base/libbase.la

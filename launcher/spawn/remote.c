@@ -164,8 +164,15 @@ static void openssh_exited(struct remote *remote, int exit_code)
 static void exited_cb(void *context, int wait_status)
 {
     struct remote *remote = context;
+    const struct strv *runner = remote->request.runner;
     if (WIFSIGNALED(wait_status))
-        fail(remote, xasprintf("ssh ended here: %s", strsignal(WTERMSIG(wait_status))), false);
+        fail(remote,
+             xasprintf("%s ended here: %s", runner ? runner->items[0] : "ssh",
+                       strsignal(WTERMSIG(wait_status))),
+             false);
+    else if (runner)
+        finish(remote, (struct remote_outcome){.end = REMOTE_EXITED,
+                                               .exit_code = WEXITSTATUS(wait_status)});
     else if (remote->needs_openssh)
         openssh_exited(remote, WEXITSTATUS(wait_status));
     else
@@ -197,9 +204,10 @@ static void data_cb(void *context, enum piped_stream stream, const char *bytes, 
         take_report(remote, bytes, length);
         return;
     }
-    if (remote->needs_openssh && stream == PIPED_ERR) {
+    bool is_program = remote->needs_openssh || remote->request.runner;
+    if (is_program && stream == PIPED_ERR) {
         tail_add(&remote->errors, bytes, length);
-    } else if (remote->needs_openssh && !remote->started) {
+    } else if (is_program && !remote->started) {
         mark_started(remote);
         buffer_truncate(&remote->report, 0); /* the login's messages explain no later failure */
         buffer_truncate(&remote->errors, 0);
@@ -231,6 +239,17 @@ static int start_openssh(struct remote *remote, struct error *error)
     return result;
 }
 
+static int start_runner(struct remote *remote, struct error *error)
+{
+    const struct remote_request *request = &remote->request;
+    struct strv argv = {0};
+    strv_add_all(&argv, request->runner->items);
+    strv_add_all(&argv, (char *[]){"/bin/sh", "-c", (char *)request->command, NULL});
+    int result = piped_start(remote->child, argv.items, request->runner_env->items, error);
+    strv_free(&argv);
+    return result;
+}
+
 static int start_child(struct remote *remote, struct error *error)
 {
     static const struct piped_handlers handlers = {data_cb, exited_cb};
@@ -239,6 +258,8 @@ static int start_child(struct remote *remote, struct error *error)
     struct piped_options options = {.input = request->converses, .report = true};
     if (!(remote->child = piped_create(setup->children, options, &handlers, remote, error)))
         return -1;
+    if (request->runner)
+        return start_runner(remote, error);
     struct plan plan = {0};
     if (!remote->needs_openssh &&
         plan_make(&plan, &setup->config, &setup->local, &request->destination, error) < 0)
@@ -288,7 +309,7 @@ struct remote *remote_start(struct remote_setup *setup, const struct remote_requ
         .setup = setup, .request = *request, .handlers = handlers, .context = context};
     remote->next_try = evtimer_new(base, next_try_cb, remote);
     remote->login = deadline_create(base, setup->prompts, login_expired_cb, remote);
-    if (!setup->libssh_allowed || request->ssh_arguments)
+    if (!request->runner && (!setup->libssh_allowed || request->ssh_arguments))
         remote->needs_openssh = xstrdup(setup->libssh_allowed ? "ssh arguments" : "every host");
     setup->remote_count++;
     try_after(remote, 0);

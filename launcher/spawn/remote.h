@@ -15,6 +15,8 @@ struct remote_request {
     bool converses;
     char *const *ssh_arguments; /* they mean the system's ssh; see struct openssh_call */
     bool replace_ssh_defaults;
+    /* In place of ssh: a program that runs its further arguments on the host, and their env. */
+    const struct strv *runner, *runner_env;
     int64_t connect_timeout_ms; /* for each try; 0 for none */
 };
 

@@ -87,7 +87,7 @@ int main(int argc, char **argv)
     struct children *children = children_create(base);
     const char *timeout = getenv("CONNECT_TIMEOUT_MS");
     struct agent_starter_options options = {argv[1], isatty(STDERR_FILENO) ? STDERR_FILENO : -1, 32,
-                                            strtol(timeout ? timeout : "60000", NULL, 10)};
+                                            strtol(timeout ? timeout : "60000", NULL, 10), NULL};
     struct error error;
     struct agent_starter *starter = agent_starter_create(children, &options, &error);
     if (!starter) {

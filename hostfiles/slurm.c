@@ -1,0 +1,147 @@
+#include "hostfiles/slurm.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "hostfiles/hostlist.h"
+
+/* The value of " KEY=" or of a leading "KEY=", up to the end of the line; "" if there is none. */
+static const char *field(const char *line, const char *key)
+{
+    for (const char *at = line; (at = strstr(at, key)); at++)
+        if (at == line || at[-1] == ' ')
+            return at + strlen(key);
+    return "";
+}
+
+/* Words such as None and Unknown count as 0. */
+static int64_t number(const char *line, const char *key)
+{
+    return strtoll(field(line, key), NULL, 10);
+}
+
+static char *word(const char *line, const char *key)
+{
+    const char *value = field(line, key);
+    return xstrndup(value, strcspn(value, " "));
+}
+
+/* "0-2,5)" */
+static int count_indices(const char *list)
+{
+    long count = 0;
+    for (char *next = (char *)list; *next >= '0' && *next <= '9'; next += *next == ',') {
+        long first = strtol(next, &next, 10);
+        long last = *next == '-' ? strtol(next + 1, &next, 10) : first;
+        if (last >= first && last - first < HOSTS_SLOTS_LIMIT)
+            count += last - first + 1;
+    }
+    return count < HOSTS_SLOTS_LIMIT ? (int)count : HOSTS_SLOTS_LIMIT;
+}
+
+/* "gpu:a100:2(IDX:0,2),gpu:v100:1(IDX:3),nic:1(IDX:0)"; before Slurm 20, "gpu(IDX:0-1)". */
+static int count_gpus(const char *resources)
+{
+    int count = 0;
+    for (const char *next = resources; *next && *next != ' ';) {
+        const char *details = next + strcspn(next, "(, ");
+        bool is_gpu = text_starts_with(next, "gpu:") || text_starts_with(next, "gpu(");
+        if (is_gpu && text_starts_with(details, "(IDX:"))
+            count += count_indices(details + strlen("(IDX:"));
+        next = *details == '(' ? details + strcspn(details, ")") : details;
+        next += strspn(next, "),");
+    }
+    return count < HOSTS_SLOTS_LIMIT ? count : HOSTS_SLOTS_LIMIT;
+}
+
+static int add_nodes(struct hosts *nodes, const char *line, struct error *error)
+{
+    size_t first = nodes->count;
+    char *list = word(line, "Nodes=");
+    int result = hosts_add_list(nodes, list, error);
+    free(list);
+    for (size_t i = first; i < nodes->count; i++)
+        nodes->items[i].allocated_gpus = count_gpus(field(line, "GRES="));
+    return result;
+}
+
+/* A line is known by its first key, since others hold the user's own text, such as the name. */
+static int parse_line(struct slurm_job *job, const char *line, struct error *error)
+{
+    if (text_starts_with(line, "JobState=") && !job->state) {
+        job->state = word(line, "JobState=");
+        job->has_run_out = text_starts_with(field(line, "Reason="), "TimeLimit");
+        job->has_failed_node = text_starts_with(field(line, "Reason="), "NodeDown");
+    } else if (text_starts_with(line, "Requeue=")) {
+        job->may_requeue = number(line, "Requeue=");
+        job->restarts = (int)number(line, "Restarts=");
+        job->is_batch = number(line, "BatchFlag=");
+    } else if (text_starts_with(line, "RunTime=")) {
+        job->has_time_limit = !text_starts_with(field(line, "TimeLimit="), "UNLIMITED");
+    } else if (text_starts_with(line, "StartTime=")) {
+        job->start_s = number(line, "StartTime=");
+        job->end_s = number(line, "EndTime=");
+    } else if (text_starts_with(line, "Preempt")) {
+        job->preempt_s = number(line, "PreemptTime=");
+    } else if (text_starts_with(line, "TresPerJob=")) {
+        job->has_gpu_total = strstr(line, "gpu") != NULL;
+    } else if (text_starts_with(line, "StdOut=") || text_starts_with(line, "StdErr=")) {
+        strv_add(&job->logs, line + strlen("StdOut="));
+    } else if (text_starts_with(line, "Nodes=")) {
+        return add_nodes(&job->nodes, line, error);
+    }
+    return 0;
+}
+
+int slurm_job_parse(const char *text, struct slurm_job *job, struct error *error)
+{
+    struct strv lines = {0};
+    int result = 0;
+    *job = (struct slurm_job){0};
+    strv_split(&lines, text, "\n");
+    /* The other parts of a heterogeneous job follow the first. */
+    for (size_t i = 1;
+         i < lines.count && result == 0 && !text_starts_with(lines.items[i], "JobId="); i++)
+        result = parse_line(job, lines.items[i] + strspn(lines.items[i], " "), error);
+    strv_free(&lines);
+    return result == 0 && !job->state ? error_set(error, "scontrol gave no JobState") : result;
+}
+
+void slurm_job_free(struct slurm_job *job)
+{
+    free(job->state);
+    strv_free(&job->logs);
+    hosts_free(&job->nodes);
+    *job = (struct slurm_job){0};
+}
+
+bool slurm_job_has_gpus(const struct slurm_job *job)
+{
+    for (size_t i = 0; i < job->nodes.count; i++)
+        if (job->nodes.items[i].allocated_gpus)
+            return true;
+    return false;
+}
+
+/* It is SIGNALING just when we are likeliest to ask. */
+bool slurm_job_is_live(const struct slurm_job *job)
+{
+    return fnmatch("@(RUNNING|SIGNALING|SUSPENDED|STOPPED|RESIZING|CONFIGURING)", job->state,
+                   FNM_EXTMATCH) == 0;
+}
+
+/* A job that is ending shows only as COMPLETING, whatever ended it. */
+enum slurm_fate slurm_job_fate(const struct slurm_job *start, const struct slurm_job *now)
+{
+    bool is_preempted = now->preempt_s && now->preempt_s >= start->start_s;
+    if (now->restarts > start->restarts)
+        return is_preempted ? SLURM_EVICTED : SLURM_REQUEUED;
+    if (slurm_job_is_live(now))
+        return is_preempted ? SLURM_PREEMPTED : SLURM_RUNS_ON;
+    if (strcmp(now->state, "NODE_FAIL") == 0 || now->has_failed_node)
+        return SLURM_NODE_FAILED;
+    if (strcmp(now->state, "TIMEOUT") == 0 || now->has_run_out)
+        return SLURM_TIMED_OUT;
+    return is_preempted ? SLURM_EVICTED : SLURM_CANCELLED;
+}

@@ -1,0 +1,36 @@
+/* A Slurm job, as `scontrol -d show job` describes it with SLURM_TIME_FORMAT=%s. */
+#pragma once
+
+#include <stdint.h>
+
+#include "hostfiles/hosts.h"
+
+struct slurm_job {
+    char *state;
+    bool is_batch, may_requeue;
+    bool has_gpu_total;                /* it asked with --gpus, so its steps must too */
+    int64_t start_s, end_s, preempt_s; /* Unix times; 0 for none */
+    int restarts;
+    bool has_time_limit, has_run_out, has_failed_node;
+    struct strv logs;   /* the batch script's output files */
+    struct hosts nodes; /* with their allocated_gpus */
+};
+
+/* Free the job after a failure too. */
+int slurm_job_parse(const char *text, struct slurm_job *job, struct error *error);
+bool slurm_job_is_live(const struct slurm_job *job);
+bool slurm_job_has_gpus(const struct slurm_job *job);
+void slurm_job_free(struct slurm_job *job);
+
+enum slurm_fate {
+    SLURM_RUNS_ON,
+    SLURM_PREEMPTED, /* and in its grace time, where it must requeue itself */
+    SLURM_EVICTED,   /* preempted, with no grace time left */
+    SLURM_REQUEUED,  /* by Slurm or by someone's command */
+    SLURM_TIMED_OUT,
+    SLURM_NODE_FAILED,
+    SLURM_CANCELLED,
+};
+
+/* What has become of the run that `start` described, given the job's description now. */
+enum slurm_fate slurm_job_fate(const struct slurm_job *start, const struct slurm_job *now);
