@@ -75,9 +75,7 @@ def steps_kept(folder, launcher, duration, is_disturbed):
 
 def share_kept(folder, duration):
     calm = steps_kept(folder, "ddlaunch", duration, False)
-    print(
-        f"ddtrain for {duration} s with a rank killed every {KILL_EVERY} s, against {calm} calm steps:"
-    )
+    print(f"ddtrain for {duration} s, a rank killed every {KILL_EVERY} s; {calm} steps if not:")
     for launcher in ("ddlaunch", "torchrun"):
         steps = steps_kept(folder, launcher, duration, True)
         print(f"  under {launcher}: {steps} steps, {steps / calm:.0%}")

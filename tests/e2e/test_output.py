@@ -1,5 +1,6 @@
 """Whole labelled lines, progress bars, files on the nodes, and floods."""
 
+import contextlib
 import os
 import pty
 import re
@@ -61,10 +62,8 @@ def test_a_bar_on_a_terminal_is_drawn_live_below_the_other_lines(launch, tmp_pat
     seen = bytearray()
 
     def shows(pattern):
-        try:
+        with contextlib.suppress(BlockingIOError):
             seen.extend(os.read(terminal, 65536))
-        except BlockingIOError:
-            pass
         return re.search(pattern, re.sub(rb"\x1b\[\?7[lh]", b"", seen))
 
     wait_until(lambda: shows(rb":0\] 10%$"), "the bar")
