@@ -70,7 +70,7 @@ ddtrain_LDFLAGS = -Wl,-rpath,'$$ORIGIN/../lib'
 # A version script, since libtool's own export list hides nothing in a module linked as C++.
 BACKEND_LDFLAGS = -module -avoid-version -shared \
 	-Wl,--version-script=$(srcdir)/trainer/ops/backend.map
-EXTRA_DIST += trainer/ops/backend.map
+EXTRA_DIST += trainer/ops/backend.map trainer/prepare
 
 pkglib_LTLIBRARIES += trainer/cpu/ddlora-cpu.la
 trainer_cpu_ddlora_cpu_la_SOURCES = \

@@ -18,9 +18,10 @@ tests_fuzz_messages_LDADD = tests/fuzz/libseeded.la $(core_libs)
 
 if TRAINER
 unit_tests += tests/fuzz/chat_template tests/fuzz/data_rows tests/fuzz/safetensors \
-	tests/fuzz/tokenizer
+	tests/fuzz/prepared tests/fuzz/tokenizer
 tests_fuzz_chat_template_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
 tests_fuzz_data_rows_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
+tests_fuzz_prepared_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
 tests_fuzz_safetensors_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
 tests_fuzz_tokenizer_LDADD = trainer/data/libdata.la $(FUZZ_LIBS)
 endif

@@ -44,6 +44,15 @@ def choose_device(choice: str) -> torch.device:
     return device
 
 
+def quieten_transformers() -> None:
+    """Its bars and reports would bury ours. Missing weights we check for ourselves."""
+    from transformers.utils import logging
+
+    library: Any = logging
+    library.set_verbosity_error()
+    library.disable_progress_bar()
+
+
 def mark_of(*folders: Path) -> str:
     """Tells encoders apart, on any host, from both ends of their files: they hold gigabytes."""
     digest = hashlib.sha256()
@@ -85,6 +94,7 @@ class Model:
 
     def encoder(self, part: str, load: Callable[..., Any], **options: Any) -> Any:
         if part not in self.loaded:
+            quieten_transformers()
             self.loaded.clear()
             gc.collect()
             torch.cuda.empty_cache()
