@@ -88,6 +88,7 @@ def test_columns_may_be_named():
         ("l.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("l.csv", CSV.encode("cp1252"), "not UTF-8"),
         ("l.jsonl", ROWS[0] + "\n{oops}", "l.jsonl:2: not valid JSON"),
+        ("l.jsonl", '{"video": "a.mp4"}', "l.jsonl:1: there is no 'caption'"),
         ("l.jsonl", '{"video": "a.mp4", "caption": ["A"]}', "'caption' is not text"),
         ("l.jsonl", '{"video": "a.mp4", "caption": null}', "a.mp4: its caption is empty"),
         ("videos.txt", "a.mp4\nb.mp4\n", "has 2 lines, but set/prompt.txt has 1"),

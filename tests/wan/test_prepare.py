@@ -114,6 +114,8 @@ def test_a_video_is_taken_as_a_player_shows_it():
 
 def test_unreadable_videos_are_named_and_the_rest_is_kept(prepare):
     add_video("good %d: é.mp4", "Good", kit.pattern(1, 16, 16))
+    for suffix in (".mp4", ".txt"):
+        shutil.copy(f"videos/good %d: é{suffix}", os.fsdecode(b"videos/latin-\xe9") + suffix)
     add_video("tiny.mkv", "Tiny", kit.pattern(1, 8, 8))
     add_video("cut.mp4", "Cut", kit.pattern(40, 32, 32), movflags="faststart")
     os.truncate("videos/cut.mp4", os.path.getsize("videos/cut.mp4") * 3 // 4)
@@ -127,7 +129,8 @@ def test_unreadable_videos_are_named_and_the_rest_is_kept(prepare):
     bad = ["cut.mp4", "empty.mov", "gone.mp4", "junk.mp4", "tiny.mkv"]
     assert all(f"left out {name}: " in said for name in bad)
     assert list(kit.read_index("clips")["skipped"]) == bad
-    assert [clip["name"] for clip in kit.read_clips("clips")] == ["good %d: é.mp4", "still.png"]
+    kept = ["good %d: é.mp4", "latin-\\udce9.mp4", "still.png"]
+    assert [clip["name"] for clip in kit.read_clips("clips")] == kept
     assert (
         "no clip could be prepared"
         in prepare("--max-pixels=256", "--out=x", "--data=" + list_of(bad), status=1).err

@@ -7,6 +7,7 @@ Running the same command again resumes, and encodes only what is new or changed.
 """
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -72,6 +73,8 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
 
 def main(words: Sequence[str] | None = None) -> int:
     args = parse(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may hold any bytes
+        sys.stdout.reconfigure(errors="backslashreplace")
     size = (args.height, args.width) if args.height else None
     fit = Fit(frames=args.frames, fps=args.fps, max_pixels=args.max_pixels, size=size)
     try:

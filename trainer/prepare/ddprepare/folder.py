@@ -46,7 +46,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(f"ddprepare: {printable(text)}", file=sys.stderr, flush=True)
+    print(f"ddprepare: {text}", file=sys.stderr, flush=True)
 
 
 class Folder:
@@ -110,8 +110,8 @@ class Folder:
         for number, task in enumerate(tasks, 1):
             with self.claim(task.file, wait) as claimed:
                 if claimed and self.is_open(task):
-                    told = f"{label} {number}/{len(tasks)} {task.name}: {self.make(task)}"
-                    print(printable(told), flush=True)
+                    told = self.make(task)
+                    print(f"{label} {number}/{len(tasks)} {task.name}: {told}", flush=True)
 
     def fill(self, label: str, wanted: Iterable[Task]) -> None:
         """Returns when each file exists, or has failed on this rank."""

@@ -54,8 +54,12 @@ class Field:
 
     def take(self, row: Mapping[str, object], where: str) -> str:
         keys = self.among(row)
-        if len(keys) != 1:
-            raise Refusal(f"{where}: say with {self.flag} which of these to use: {', '.join(row)}")
+        if not keys:
+            raise Refusal(
+                f"{where}: there is no '{self.names[0]}'; {self.flag} names another field"
+            )
+        if len(keys) > 1:
+            raise Refusal(f"{where}: say with {self.flag} which of these to use: {', '.join(keys)}")
         value = row[keys[0]]
         if value is not None and not isinstance(value, str):
             raise Refusal(f"{where}: '{keys[0]}' is not text")
