@@ -7,7 +7,8 @@
 /* Lets the last orphans report, and lets a coordinator that is still there ask for a tie first. */
 enum {
     SETTLE_MS = 1500,
-    INCUMBENT_MS = 3000, /* more if it is in reach: new agents may be waiting for it to admit them */
+    INCUMBENT_MS =
+        3000, /* more if it is in reach: new agents may be waiting for it to admit them */
 };
 
 void election_init(struct election *election, int count)

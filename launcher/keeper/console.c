@@ -37,7 +37,8 @@ struct console {
     struct host_streams *hosts;
     LIST_HEAD(, stream) unfinished;
     struct timer *refresh;
-    struct buffer out, live;
+    const struct stream *shown; /* on the live line */
+    struct buffer out;
 };
 
 static void emit(struct console *console, const struct stream *stream)
@@ -60,6 +61,16 @@ static bool deserves_live_line(const struct stream *a, const struct stream *b, i
     return a_moves && b_moves ? a->rank < b->rank : a->changed_ms > b->changed_ms;
 }
 
+static void show_live(struct console *console, const struct stream *stream)
+{
+    struct buffer text = {0};
+    if (stream)
+        add_state(&text, stream);
+    console->shown = stream;
+    viewers_send(console->viewers, VIEW_LIVE_LINE, text.data, text.length);
+    buffer_free(&text);
+}
+
 static void refresh_cb(void *context)
 {
     struct console *console = context;
@@ -78,10 +89,7 @@ static void refresh_cb(void *context)
             emit(console, stream);
         }
     }
-    buffer_truncate(&console->live, 0);
-    if (chosen)
-        add_state(&console->live, chosen);
-    viewers_send(console->viewers, VIEW_LIVE_LINE, console->live.data, console->live.length);
+    show_live(console, chosen);
 }
 
 static void update_listing(struct console *console, struct stream *stream)
@@ -89,6 +97,8 @@ static void update_listing(struct console *console, struct stream *stream)
     bool has_text = lines_unfinished(&stream->lines)->length > 0;
     if ((has_text || stream->is_listed) && !timer_is_set(console->refresh))
         timer_once(console->refresh, REFRESH_MS);
+    if (stream == console->shown && (console->out.length || !has_text))
+        show_live(console, NULL); /* or the old state would be drawn again below its own end */
     if (has_text && !stream->is_listed)
         LIST_INSERT_HEAD(&console->unfinished, stream, entries);
     else if (!has_text && stream->is_listed)
@@ -227,6 +237,5 @@ void console_destroy(struct console *console)
     free(console->hosts);
     timer_free(console->refresh);
     buffer_free(&console->out);
-    buffer_free(&console->live);
     free(console);
 }

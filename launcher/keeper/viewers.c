@@ -125,7 +125,7 @@ void viewers_send(struct viewers *viewers, enum view_kind kind, const void *byte
             send_to(viewer, VIEW_STDERR, SKIPPED, strlen(SKIPPED));
         viewer->has_skipped = skips;
         if (viewer->is_watching && !skips &&
-            (kind != VIEW_LIVE_LINE || !wire_backlog(viewer->wire)))
+            (kind != VIEW_LIVE_LINE || !length || !wire_backlog(viewer->wire)))
             send_to(viewer, kind, bytes, length);
     }
 }

@@ -249,30 +249,25 @@ def test_a_large_file_is_read_in_place_and_must_not_change(smol, tmp_path):
     path.unlink()
 
 
-@pytest.mark.parametrize(("ranks", "max_tokens"), [(1, 64), (3, 30), (7, 1000), (70, 64)])
-def test_ranks_pack_every_sample_once_and_evenly(load, ranks, max_tokens):
-    chance = random.Random(ranks)
+@pytest.mark.parametrize("max_tokens", [30, 64, 1000])
+def test_every_sample_is_packed_once_and_tightly(load, max_tokens):
+    chance = random.Random(max_tokens)
     rows = [chance.choices(range(1000), k=chance.randint(2, 50)) for _ in range(60)]
-    seen, loads = [], []
-    for rank in range(ranks):
-        answer = load(
-            [{"input_ids": row} for row in rows], rank=rank, ranks=ranks, max_tokens=max_tokens
-        )
-        for batch in answer["batches"]:
-            packed = [rows[sample] for sample in batch["samples"]]
-            assert batch["tokens"] == [token for row in packed for token in row]
-            assert batch["targets"] == [token for row in packed for token in [*row[1:], -100]]
-            assert batch["positions"] == [k for row in packed for k in range(len(row))]
-            assert batch["offsets"] == [sum(map(len, packed[:k])) for k in range(len(packed) + 1)]
-            assert batch["target_count"] == len(batch["tokens"]) - len(packed)
-            assert len(batch["tokens"]) <= max_tokens or len(packed) == 1
-            seen += batch["samples"]
-        sizes = [len(batch["tokens"]) for batch in answer["batches"]]
-        assert sum(2 * size <= max_tokens for size in sizes) <= 1
-        assert answer["step_tokens"] == sum(map(len, rows)) == answer["step_targets"] + len(rows)
-        loads.append(sum(sizes))
+    answer = load([{"input_ids": row} for row in rows], max_tokens=max_tokens)
+    seen = []
+    for batch in answer["batches"]:
+        packed = [rows[sample] for sample in batch["samples"]]
+        assert batch["tokens"] == [token for row in packed for token in row]
+        assert batch["targets"] == [token for row in packed for token in [*row[1:], -100]]
+        assert batch["positions"] == [k for row in packed for k in range(len(row))]
+        assert batch["offsets"] == [sum(map(len, packed[:k])) for k in range(len(packed) + 1)]
+        assert batch["target_count"] == len(batch["tokens"]) - len(packed)
+        assert len(batch["tokens"]) <= max_tokens or len(packed) == 1
+        seen += batch["samples"]
+    sizes = [len(batch["tokens"]) for batch in answer["batches"]]
+    assert sum(2 * size <= max_tokens for size in sizes) <= 1
+    assert answer["step_tokens"] == sum(map(len, rows)) == answer["step_targets"] + len(rows)
     assert sorted(seen) == [*range(len(rows))]
-    assert max(loads) - min(loads) <= (50 if ranks > len(rows) else 10)
 
 
 def test_the_example_data_is_clean(driver, smol):

@@ -72,6 +72,7 @@ def test_a_bar_on_a_terminal_is_drawn_live_below_the_other_lines(launch, tmp_pat
     (tmp_path / "end").touch()
     assert job.wait() == 0
     wait_until(lambda: shows(rb"\r\x1b\[K\S+:0\] 100%\r\n"), "its last state")
+    assert b"10%" not in seen.partition(b"100%")[2]
 
 
 def test_a_slow_reader_slows_the_ranks_and_loses_nothing(cluster, launch):

@@ -10,14 +10,13 @@ struct entry {
 struct packer {
     struct dataset *dataset;
     int32_t max_tokens;
-    int rank, ranks;
-    struct entry *waiting; /* this rank's share, longest first */
+    struct entry *waiting; /* longest first */
     int32_t waiting_count;
     int32_t *tokens, *positions, *targets, *offsets;
     int64_t *samples;
 };
 
-struct packer *packer_create(struct dataset *dataset, int32_t max_tokens, int rank, int ranks)
+struct packer *packer_create(struct dataset *dataset, int32_t max_tokens)
 {
     struct packer *packer = xcalloc(1, sizeof *packer);
     int32_t longest = dataset_summary(dataset)->longest;
@@ -25,8 +24,6 @@ struct packer *packer_create(struct dataset *dataset, int32_t max_tokens, int ra
     *packer = (struct packer){
         .dataset = dataset,
         .max_tokens = max_tokens,
-        .rank = rank,
-        .ranks = ranks,
         .tokens = xcalloc(capacity, sizeof *packer->tokens),
         .positions = xcalloc(capacity, sizeof *packer->positions),
         .targets = xcalloc(capacity, sizeof *packer->targets),
@@ -49,30 +46,13 @@ void packer_destroy(struct packer *packer)
     free(packer);
 }
 
-/* A total order, since every rank must arrive at the same shares whatever its qsort does. */
+/* A total order, so that a run repeats exactly whatever qsort does with ties. */
 static int longest_first(const void *left, const void *right)
 {
     const struct entry *a = left, *b = right;
     if (a->size.tokens != b->size.tokens)
         return b->size.tokens - a->size.tokens;
     return (a->sample > b->sample) - (a->sample < b->sample);
-}
-
-/* Each sample in turn goes to the rank that has the fewest tokens so far. */
-static void keep_own_share(struct packer *packer, int32_t count)
-{
-    int64_t *loads = xcalloc((size_t)packer->ranks, sizeof *loads);
-    packer->waiting_count = 0;
-    for (int32_t i = 0; i < count; i++) {
-        int lightest = 0;
-        for (int rank = 1; rank < packer->ranks; rank++)
-            if (loads[rank] < loads[lightest])
-                lightest = rank;
-        loads[lightest] += packer->waiting[i].size.tokens;
-        if (lightest == packer->rank)
-            packer->waiting[packer->waiting_count++] = packer->waiting[i];
-    }
-    free(loads);
 }
 
 struct batch_size packer_start(struct packer *packer, const int64_t *samples, int32_t count)
@@ -86,7 +66,7 @@ struct batch_size packer_start(struct packer *packer, const int64_t *samples, in
         total.targets += size.targets;
     }
     qsort(packer->waiting, (size_t)count, sizeof *packer->waiting, longest_first);
-    keep_own_share(packer, count);
+    packer->waiting_count = count;
     return total;
 }
 

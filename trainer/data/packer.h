@@ -1,5 +1,4 @@
-/* Shares a step's samples out among the ranks, evenly by tokens, and packs one rank's share into
- * micro-batches: whole samples end to end, with no padding. */
+/* Packs a rank's share of a step into micro-batches: whole samples end to end, with no padding. */
 #pragma once
 
 #include "trainer/data/dataset.h"
@@ -16,7 +15,6 @@ struct micro_batch {
     const int64_t *samples;   /* [sample_count], their numbers in the data set */
 };
 
-/* Over all ranks. */
 struct batch_size {
     int64_t tokens;
     int64_t targets;
@@ -25,10 +23,10 @@ struct batch_size {
 struct packer;
 
 /* A micro-batch holds at most `max_tokens`, or else one longer sample alone. */
-struct packer *packer_create(struct dataset *dataset, int32_t max_tokens, int rank, int ranks);
+struct packer *packer_create(struct dataset *dataset, int32_t max_tokens);
 void packer_destroy(struct packer *packer);
 
-/* Every rank passes the same samples. A rank's share may be empty. */
+/* The share may be empty. */
 struct batch_size packer_start(struct packer *packer, const int64_t *samples, int32_t count);
 /* 1 with the next micro-batch, 0 when the share is used up, or -1. */
 int packer_next(struct packer *packer, struct micro_batch *batch, struct error *error);

@@ -150,7 +150,7 @@ static int load(struct model *model, const struct plan *plan, struct error *erro
 {
     struct llama_model *self = (struct llama_model *)model;
     for (struct llama_samples *samples = self->samples; samples; samples = samples->next)
-        samples->packer = packer_create(samples->dataset, plan->pack_rows, 0, 1);
+        samples->packer = packer_create(samples->dataset, plan->pack_rows);
     return llama_load(&self->llama, plan, error);
 }
 
