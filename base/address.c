@@ -171,3 +171,12 @@ int socket_local_address(int fd, struct address *address, int *port)
     address_from_sockaddr(&local.any, address, port);
     return 0;
 }
+
+int socket_free_port(struct address address)
+{
+    int port = -1, fd = socket_listen(address, 0);
+    if (fd >= 0)
+        socket_local_address(fd, &address, &port);
+    file_close(&fd);
+    return port;
+}

@@ -38,3 +38,5 @@ int socket_accept(int listener, struct address *peer);
 int socket_connect(struct address address, int port);
 int socket_error(int fd);
 int socket_local_address(int fd, struct address *address, int *port);
+/* A port that nothing listens on just now, for another process to take. */
+int socket_free_port(struct address address);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
 #include "base/number.h"
 #include "hostfiles/hostlist.h"
 
@@ -46,6 +47,22 @@ static int mark_slots(const char *list, int slot_count, bool *named, struct erro
     return result;
 }
 
+/* Only the host knows how many GPUs it has, so it is told which to leave out. */
+static int leave_out(struct host *host, const char *list, struct error *error)
+{
+    bool named[HOSTS_SLOTS_LIMIT] = {0};
+    if (mark_slots(list, HOSTS_SLOTS_LIMIT, named, error) < 0)
+        return error_prefix(error, "slots of %s", host->name);
+    struct buffer gpus = {0};
+    buffer_add_text(&gpus, host->gpus ? host->gpus : "");
+    for (int slot = HOSTS_SLOTS_LIMIT; slot-- > 0;)
+        if (named[slot])
+            buffer_printf(&gpus, "^%d", slot);
+    free(host->gpus);
+    host->gpus = buffer_take(&gpus);
+    return 0;
+}
+
 /* Leaves the host with no slots if none is kept. */
 static int choose_slots(struct host *host, const char *list, bool keeps_named, struct error *error)
 {
@@ -55,10 +72,8 @@ static int choose_slots(struct host *host, const char *list, bool keeps_named, s
     if (gpus.count && (!count || (size_t)count > gpus.count))
         count = (int)gpus.count;
     bool named[HOSTS_SLOTS_LIMIT] = {0};
-    int result = count || keeps_named ? 0 : error_set(error, "the host file gives it no slots=N");
     count = count ? count : HOSTS_SLOTS_LIMIT;
-    if (result == 0)
-        result = mark_slots(list, count, named, error);
+    int result = mark_slots(list, count, named, error);
     for (int slot = 0; slot < count; slot++)
         if (named[slot] == keeps_named)
             strv_take(&kept, gpus.count ? xstrdup(gpus.items[slot]) : xasprintf("%d", slot));
@@ -95,9 +110,14 @@ static int apply_filter(struct hosts *hosts, const struct filter *filter, struct
         result = refuse_repeats(filter, matches, hosts->count, error);
     for (size_t i = 0; i < hosts->count && result == 0; i++) {
         const char *list = matches[i] >= 0 ? filter->slot_lists[matches[i]] : NULL;
+        struct host *host = &hosts->items[i];
+        bool is_uncounted =
+            !filter->keeps_named && !host->slots && (!host->gpus || *host->gpus == '^');
         if (list)
-            result = choose_slots(&hosts->items[i], list, filter->keeps_named, error);
-        dropped[i] = list ? !hosts->items[i].slots : (matches[i] >= 0) != filter->keeps_named;
+            result = is_uncounted ? leave_out(host, list, error)
+                                  : choose_slots(host, list, filter->keeps_named, error);
+        dropped[i] =
+            list ? !host->slots && !is_uncounted : (matches[i] >= 0) != filter->keeps_named;
     }
     if (result == 0)
         result = hosts_drop(hosts, dropped, error);

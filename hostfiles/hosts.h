@@ -13,7 +13,7 @@ struct host {
     char *user;    /* NULL: ssh's choice */
     int port;      /* 0: ssh's choice */
     int slots;     /* 0: not given */
-    char *gpus;    /* such as "0,1"; or NULL */
+    char *gpus;    /* such as "0,1"; or "^3^1", places to take out in turn; or NULL */
     char *iface;   /* or NULL */
     char *workdir; /* or NULL */
     bool spare;

@@ -64,6 +64,7 @@ void control_code_placement(struct codec *codec, struct placement *placement)
 {
     codec_int(codec, &placement->attempt, 0, INT_MAX / 2);
     codec_int(codec, &placement->restarts_used, 0, INT_MAX / 2);
+    codec_amount(codec, &placement->lost_ms);
     codec_int(codec, &placement->node_rank, 0, NODE_LIMIT - 1);
     codec_int(codec, &placement->node_count, 1, NODE_LIMIT);
     codec_int(codec, &placement->first_rank, 0, RANK_LIMIT);
@@ -110,6 +111,12 @@ static void code_message(struct codec *codec, struct control *message)
         break;
     case CONTROL_RANK_EXIT:
         code_exit(codec, &message->exit);
+        break;
+    case CONTROL_VITALS:
+        vitals_code(codec, &message->vitals);
+        break;
+    case CONTROL_WARNING:
+        vitals_code_warning(codec, &message->warning);
         break;
     default:
         break;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/address.h"
-#include "rendezvous/codec.h"
+#include "rendezvous/vitals.h"
 
 enum {
     CONTROL_VERSION = 1,
@@ -64,6 +64,7 @@ struct probe_target {
 
 struct placement {
     int attempt, restarts_used;
+    int64_t lost_ms; /* since the trouble began that ended the last attempt */
     int node_rank, node_count;
     int first_rank, world_size;
     struct address master_address;
@@ -93,12 +94,14 @@ enum control_type {
     CONTROL_IDLE,      /* round: every process of the attempt is gone */
     CONTROL_LEAVE,     /* text: this node is going */
     CONTROL_QUIT,      /* code, text: the user ends the job */
+    CONTROL_VITALS,    /* round, vitals */
     /* From the coordinator. */
     CONTROL_PONG,    /* sent_ms */
     CONTROL_PROBE,   /* round, targets, addresses: who may use this node's store */
     CONTROL_START,   /* round, placement */
     CONTROL_STOP,    /* round, code: the signal */
     CONTROL_NOTICE,  /* text */
+    CONTROL_WARNING, /* warning, text; round: the attempt */
     CONTROL_DISMISS, /* you were given up for lost */
     CONTROL_END,     /* code, text */
     CONTROL_TYPE_COUNT,
@@ -117,6 +120,8 @@ struct control {
     int address_count;
     struct placement placement;
     struct rank_exit exit;
+    struct vitals vitals;
+    struct warning warning;
 };
 
 void control_encode(const struct control *message, struct buffer *out);

@@ -6,6 +6,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "rendezvous/ddheartbeat.h"
 #include "rendezvous/store_client.h"
 
 enum { CONNECT_TIMEOUT_MS = 5 * 60 * 1000, MAX_PAUSE_US = 50000, TOKEN_LENGTH = 16 };
@@ -171,6 +172,7 @@ int group_join(struct group *group, const struct place *place, struct device *de
     *group = (struct group){.place = place, .ops = device->ops->comm};
     if (make_token(group->session, error) < 0)
         return -1;
+    ddheartbeat_waiting(place->ranks > 1);
     if (place->ranks == 1)
         return 0;
     char *build = xasprintf("version " PACKAGE_VERSION " on --device %s", device->ops->name);
@@ -184,6 +186,7 @@ int group_join(struct group *group, const struct place *place, struct device *de
     if (meeting.store)
         store_client_destroy(meeting.store);
     free(build);
+    ddheartbeat_waiting(false);
     return group->comm ? 0 : -1;
 }
 
@@ -200,11 +203,18 @@ void group_farewell(struct group *group)
     group_barrier(group, &ignored);
 }
 
+static int after_waiting(int result, struct error *error)
+{
+    ddheartbeat_waiting(false);
+    return result < 0 ? lost_peer(error) : 0;
+}
+
 int group_sum(struct group *group, float *values, size_t count, struct error *error)
 {
     if (group->place->ranks == 1)
         return 0;
-    return group->ops->sum(group->comm, values, count, error) < 0 ? lost_peer(error) : 0;
+    ddheartbeat_waiting(true);
+    return after_waiting(group->ops->sum(group->comm, values, count, error), error);
 }
 
 int group_gather(struct group *group, const void *mine, size_t bytes, void *all,
@@ -214,14 +224,16 @@ int group_gather(struct group *group, const void *mine, size_t bytes, void *all,
         memcpy(all, mine, bytes);
         return 0;
     }
-    return group->ops->gather(group->comm, mine, bytes, all, error) < 0 ? lost_peer(error) : 0;
+    ddheartbeat_waiting(true);
+    return after_waiting(group->ops->gather(group->comm, mine, bytes, all, error), error);
 }
 
 int group_broadcast(struct group *group, void *host, size_t bytes, int root, struct error *error)
 {
     if (group->place->ranks == 1)
         return 0;
-    return group->ops->broadcast(group->comm, host, bytes, root, error) < 0 ? lost_peer(error) : 0;
+    ddheartbeat_waiting(true);
+    return after_waiting(group->ops->broadcast(group->comm, host, bytes, root, error), error);
 }
 
 int group_barrier(struct group *group, struct error *error)

@@ -23,6 +23,7 @@ struct agent {
     struct membership *membership;
     struct output *output;
     struct input *input;
+    struct monitor *monitor;
     struct ranks *ranks;
 
     /* The outcome that we give ourselves, once our ranks are gone, if the coordinator gives none.
@@ -151,6 +152,12 @@ static void ranks_stuck_cb(void *context, const char *text)
     quit(agent, true, SIGTERM, EXIT_OWN_FAILURE, text);
 }
 
+static void vitals_cb(void *context, const struct vitals *vitals)
+{
+    struct agent *agent = context;
+    membership_tell(agent->membership, (struct control){.type = CONTROL_VITALS, .vitals = *vitals});
+}
+
 static void start_attempt(struct agent *agent, const struct placement *placement)
 {
     if (agent->job.is_dry_run) {
@@ -171,7 +178,9 @@ static void start_attempt(struct agent *agent, const struct placement *placement
 static void order_cb(void *context, const struct control *order)
 {
     struct agent *agent = context;
-    if (order->type == CONTROL_STOP) {
+    if (order->type == CONTROL_WARNING) {
+        monitor_pass_on(agent->monitor, order);
+    } else if (order->type == CONTROL_STOP) {
         children_reap(agent->children); /* a rank that has already died did so by itself */
         ranks_stop(agent->ranks, order->code == SIGKILL ? SIGKILL : SIGTERM);
     } else if (ranks_are_idle(agent->ranks) &&
@@ -206,7 +215,9 @@ static int open_for_work(struct agent *agent, struct error *error)
             .type = CHANNEL_PREPARED,
             .text = agent->job.outlives_channel ? session_accept_handovers(agent->session) : "",
             .dial = membership_whereabouts(agent->membership, &agent->arena)});
-    agent->ranks = ranks_create(&agent->node, agent->output, agent->input, &ranks_handlers, agent);
+    agent->monitor = monitor_create(&agent->node, vitals_cb, agent);
+    agent->ranks = ranks_create(&agent->node, agent->output, agent->input, agent->monitor,
+                                &ranks_handlers, agent);
     return 0;
 }
 
@@ -306,6 +317,7 @@ static void signal_cb(evutil_socket_t number, short what, void *context)
 static void agent_free(struct agent *agent)
 {
     ranks_destroy(agent->ranks);
+    monitor_destroy(agent->monitor);
     input_destroy(agent->input);
     output_destroy(agent->output);
     membership_destroy(agent->membership);

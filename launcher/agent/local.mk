@@ -4,23 +4,32 @@ launcher_agent_ddagent_SOURCES = \
 	launcher/agent/descendants.c launcher/agent/descendants.h \
 	launcher/agent/door.c launcher/agent/door.h \
 	launcher/agent/handover.c launcher/agent/handover.h \
+	launcher/agent/hook_files.c launcher/agent/hook_files.h \
 	launcher/agent/input.c launcher/agent/input.h \
 	launcher/agent/interfaces.c launcher/agent/interfaces.h \
 	launcher/agent/last_words.c launcher/agent/last_words.h \
 	launcher/agent/log_folders.c launcher/agent/log_folders.h \
 	launcher/agent/main.c \
 	launcher/agent/membership.c launcher/agent/membership.h \
+	launcher/agent/monitor.c launcher/agent/monitor.h \
 	launcher/agent/output.c launcher/agent/output.h \
 	launcher/agent/prepare.c launcher/agent/prepare.h \
 	launcher/agent/probe.c launcher/agent/probe.h \
 	launcher/agent/program.c launcher/agent/program.h \
 	launcher/agent/ranks.c launcher/agent/ranks.h \
+	launcher/agent/ras.c launcher/agent/ras.h \
 	launcher/agent/service.c launcher/agent/service.h \
 	launcher/agent/session.c launcher/agent/session.h \
 	launcher/agent/setup.c launcher/agent/setup.h \
 	launcher/agent/uplink.c launcher/agent/uplink.h
 launcher_agent_ddagent_LDADD = launcher/sync/libsync.la \
-	launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs)
+	launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs) $(JANSSON_LIBS)
+
+hook_files = launcher/agent/hook/sitecustomize.py launcher/agent/hook/ddlaunch_hook.py
+EXTRA_DIST += $(hook_files)
+AM_CPPFLAGS += -DHOOK_FOLDER='"$(abs_top_srcdir)/launcher/agent/hook"'
+launcher/agent/hook_files.$(OBJEXT): $(hook_files)
+
 if STATIC_AGENT
 # Stripped, since it is sent to every node.
 launcher_agent_ddagent_LDFLAGS = -all-static -s -Wl,--gc-sections

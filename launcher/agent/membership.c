@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "launcher/agent/door.h"
 #include "launcher/agent/interfaces.h"
 #include "launcher/agent/probe.h"
@@ -57,6 +56,13 @@ void membership_report(struct membership *m, const struct control *message)
     copy.round = m->round;
     buffer_add(&m->reports, &copy, sizeof copy);
     uplink_send(m->uplink, &copy);
+}
+
+void membership_tell(struct membership *m, struct control message)
+{
+    message.round = m->round;
+    if (membership_is_live(m))
+        uplink_send(m->uplink, &message);
 }
 
 void membership_announce(struct membership *m, const struct control *message)
@@ -141,6 +147,8 @@ static void message_cb(void *context, const struct control *message)
         m->handlers->ended(m->context, CHANNEL_ENDED, message->code, message->text);
     } else if (message->type == CONTROL_NOTICE) {
         session_say(m->node->session, CHANNEL_NOTICE, "%s", message->text);
+    } else if (message->type == CONTROL_WARNING) {
+        m->handlers->order(m->context, message);
     } else if (message->type == CONTROL_DISMISS && m->is_joined) {
         lose_coordinator(m, false, "it has given this node up");
     } else if (message->type == CONTROL_DISMISS) {
@@ -347,15 +355,6 @@ bool membership_is_needed(const struct membership *m)
     return m && service_has_agents(m->service);
 }
 
-static int free_port(struct address address)
-{
-    int port = -1, fd = socket_listen(address, 0);
-    if (fd >= 0)
-        socket_local_address(fd, &address, &port);
-    file_close(&fd);
-    return port;
-}
-
 struct membership *membership_create(struct prepared *node,
                                      const struct membership_handlers *handlers, void *context,
                                      struct error *error)
@@ -369,7 +368,8 @@ struct membership *membership_create(struct prepared *node,
     struct node_info *info = &node->info;
     m->door = door_create(m->base, node->session, &info->token, link_cb, m);
     info->port = door_listen(m->door, listening_address(m), 0);
-    info->store_port = m->job->rank0_hosts_store ? free_port(listening_address(m)) : info->port;
+    info->store_port =
+        m->job->rank0_hosts_store ? socket_free_port(listening_address(m)) : info->port;
     if (info->port >= 0 && info->store_port >= 0)
         return m;
     error_write_errno(error, "cannot listen on a TCP port");

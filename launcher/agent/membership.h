@@ -5,7 +5,7 @@
 #include "launcher/agent/prepare.h"
 
 struct membership_handlers {
-    /* START or STOP. */
+    /* START, STOP or WARNING. */
     void (*order)(void *context, const struct control *message);
     /* The right to run ranks is gone. Kill them, and then call membership_rejoin. */
     void (*lost)(void *context);
@@ -29,6 +29,8 @@ void membership_grant_tie(struct membership *membership, int request);
 void membership_report(struct membership *membership, const struct control *message);
 /* The same, for as long as the agent lives. */
 void membership_announce(struct membership *membership, const struct control *message);
+/* Says it now, if there is a link, and never again. */
+void membership_tell(struct membership *membership, struct control message);
 /* Joined, and answered of late. */
 bool membership_is_live(const struct membership *membership);
 void membership_hang_up(struct membership *membership);

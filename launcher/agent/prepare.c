@@ -145,10 +145,39 @@ static int count_slots(struct prepared *node, struct error *error)
     return gpus ? gpus : 1;
 }
 
+/* The list of the visible GPUs that remain when the places in "^3^1" are taken out. */
+static const char *leave_out_gpus(struct prepared *node, const char *places, struct error *error)
+{
+    struct gpu_list *gpus = &node->gpus;
+    struct gpu_list left = {.items = xcalloc(gpus->count + 1, sizeof *left.items),
+                            .count = gpus->count};
+    for (size_t i = 0; i < gpus->count; i++)
+        left.items[i] = gpus->items[i];
+    gpus_keep_visible(&left, strv_getenv(&node->env, "CUDA_VISIBLE_DEVICES"));
+    const char *list = "";
+    for (char *next = (char *)places; list && *next == '^';) {
+        size_t place = strtoul(next + 1, &next, 10);
+        if (place < left.count && left.count > 1)
+            memmove(left.items + place, left.items + place + 1,
+                    (--left.count - place) * sizeof *left.items);
+        else
+            list = NULL;
+    }
+    for (size_t i = 0; list && i < left.count; i++)
+        list = arena_printf(&node->arena, "%s%s%d", list, i ? "," : "", left.items[i].index);
+    if (!list)
+        error_write(error, "--exclude must name some of the node's GPUs, and not all: it has %zu",
+                    gpus->count);
+    gpus_free(&left);
+    return list;
+}
+
 /* CUDA's own order is fastest first. A user's own list is in whichever order the user has. */
 static int choose_gpus(struct prepared *node, struct error *error)
 {
     const char *listed = node->job->gpus;
+    if (*listed == '^' && !(listed = leave_out_gpus(node, listed, error)))
+        return -1;
     size_t installed = node->gpus.count;
     if (*listed || (installed && !strv_getenv(&node->env, "CUDA_VISIBLE_DEVICES") &&
                     !variable(node, "CUDA_DEVICE_ORDER")))

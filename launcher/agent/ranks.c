@@ -37,6 +37,7 @@ struct ranks {
     const struct prepared *node;
     struct output *output;
     struct input *input;
+    struct monitor *monitor;
     struct binding *binding;
     struct rank *items;
     int count, running;
@@ -84,6 +85,7 @@ void ranks_stop(struct ranks *ranks, int signal)
         ranks->stopped_ms = clock_now_ms();
     ranks->killed_ms = clock_now_ms();
     ranks->stop_signal = signal;
+    monitor_end_attempt(ranks->monitor);
     for (const struct rank *rank = ranks->items; rank < ranks->items + ranks->count; rank++)
         if (rank->pid)
             signal_group_once(ranks, &(struct descendant){.pid = rank->pid, .group = rank->pid});
@@ -239,6 +241,7 @@ static void rank_exited_cb(void *context, pid_t pid, int wait_status)
     struct ranks *ranks = rank->ranks;
     int code = process_exit_code(wait_status);
     rank->pid = 0;
+    monitor_set_pid(rank->ranks->monitor, rank->local_rank, 0);
     rank->wait_status = wait_status;
     rank->is_held = ranks->node->job->is_under_slurm && !ranks->stop_signal &&
                     (code == 128 + SIGTERM || code == EXIT_PREEMPTED);
@@ -260,6 +263,7 @@ static void make_env(const struct rank *rank, const struct rank_env_facts *facts
     strv_add_all(env, rank->ranks->node->env.items);
     rank_env_for_node(env, facts);
     rank_env_for_rank(env, facts, rank->local_rank);
+    monitor_add_env(rank->ranks->monitor, rank->local_rank, env);
     strv_setenv(env, "DDLAUNCH_CORES", "%d",
                 binding_core_count(rank->ranks->binding, rank->local_rank));
     strv_setenv(env, "TORCHELASTIC_ERROR_FILE", "%s%s", folder ? folder : "",
@@ -292,6 +296,7 @@ static int start_rank(struct rank *rank, const struct rank_env_facts *facts, str
     if (pid < 0)
         return -1;
     rank->pid = pid;
+    monitor_set_pid(ranks->monitor, rank->local_rank, pid);
     ranks->running++;
     children_watch(ranks->node->children, pid, rank_exited_cb, rank);
     return 0;
@@ -305,6 +310,7 @@ void ranks_start(struct ranks *ranks, const struct placement *placement)
     ranks->said_slow = false;
     ranks->oom_kills = oom_kill_count();
     buffer_free(&ranks->signalled);
+    monitor_begin_attempt(ranks->monitor, placement);
     for (struct rank *rank = ranks->items; rank < ranks->items + ranks->count; rank++) {
         struct error error;
         if (start_rank(rank, &facts, &error) < 0) {
@@ -327,7 +333,8 @@ bool ranks_are_idle(const struct ranks *ranks)
 }
 
 struct ranks *ranks_create(const struct prepared *node, struct output *output, struct input *input,
-                           const struct ranks_handlers *handlers, void *context)
+                           struct monitor *monitor, const struct ranks_handlers *handlers,
+                           void *context)
 {
     const char *mode = node->job->numa_binding;
     struct ranks *ranks = xcalloc(1, sizeof *ranks);
@@ -335,6 +342,7 @@ struct ranks *ranks_create(const struct prepared *node, struct output *output, s
         .node = node,
         .output = output,
         .input = input,
+        .monitor = monitor,
         .binding = binding_plan(node->info.slots, &node->gpus, *mode ? mode : NULL),
         .items = xcalloc((size_t)node->info.slots, sizeof *ranks->items),
         .count = node->info.slots,

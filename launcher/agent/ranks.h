@@ -2,6 +2,7 @@
 #pragma once
 
 #include "launcher/agent/input.h"
+#include "launcher/agent/monitor.h"
 #include "launcher/agent/output.h"
 #include "launcher/agent/prepare.h"
 
@@ -15,7 +16,8 @@ struct ranks_handlers {
 
 /* Handlers run from the event loop, never inside the calls below. */
 struct ranks *ranks_create(const struct prepared *node, struct output *output, struct input *input,
-                           const struct ranks_handlers *handlers, void *context);
+                           struct monitor *monitor, const struct ranks_handlers *handlers,
+                           void *context);
 void ranks_destroy(struct ranks *ranks);
 
 void ranks_start(struct ranks *ranks, const struct placement *placement);

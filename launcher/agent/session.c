@@ -38,12 +38,23 @@ struct session {
     void *context;
 };
 
-static void send_unnumbered(struct session *session, enum channel_type type)
+static void send_once(struct session *session, const struct channel_message *message)
 {
     struct buffer bytes = {0};
-    channel_encode(&(struct channel_message){.type = type}, &bytes);
+    channel_encode(message, &bytes);
     wire_send(session->wire, bytes.data, bytes.length);
     buffer_free(&bytes);
+}
+
+static void send_unnumbered(struct session *session, enum channel_type type)
+{
+    send_once(session, &(struct channel_message){.type = type});
+}
+
+void session_show(struct session *session, const struct channel_message *message)
+{
+    if (session_has_reader(session) && wire_backlog(session->wire) <= CHANNEL_WINDOW_BYTES)
+        send_once(session, message);
 }
 
 static void forget_up_to(struct session *session, int64_t sequence)
@@ -178,6 +189,12 @@ void session_send(struct session *session, struct channel_message message)
         wire_send(session->wire, kept->bytes.data, kept->bytes.length);
 }
 
+void session_offer(struct session *session, struct channel_message message)
+{
+    if (session->kept_bytes < KEPT_LIMIT_BYTES)
+        session_send(session, message);
+}
+
 void session_say(struct session *session, enum channel_type type, const char *format, ...)
 {
     struct buffer text = {0};
@@ -185,8 +202,7 @@ void session_say(struct session *session, enum channel_type type, const char *fo
     va_start(args, format);
     buffer_vprintf(&text, format, args);
     va_end(args);
-    if (session->kept_bytes < KEPT_LIMIT_BYTES)
-        session_send(session, (struct channel_message){.type = type, .text = text.data});
+    session_offer(session, (struct channel_message){.type = type, .text = text.data});
     buffer_free(&text);
 }
 

@@ -17,8 +17,13 @@ struct session *session_create(struct event_base *base, const struct session_han
 void session_destroy(struct session *session);
 
 void session_send(struct session *session, struct channel_message message);
+/* Like session_send, and like session_say dropped if nobody has read for a very long time. */
+void session_offer(struct session *session, struct channel_message message);
 void session_say(struct session *session, enum channel_type type, const char *format, ...)
     PRINTF_LIKE(3, 4);
+
+/* For news that is worth nothing later: it is not kept, and is dropped if it would have to wait. */
+void session_show(struct session *session, const struct channel_message *message);
 
 bool session_has_room(const struct session *session);
 /* Whether ddlaunch is there, however slowly it reads. */

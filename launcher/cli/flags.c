@@ -28,6 +28,9 @@ static const struct {
     [FLAG_SAVE_BEFORE] = {"save-before", 0, "S", "stop and requeue before Slurm's time limit"},
     [FLAG_SPARES] = {"spares", 0, "N", "keep the last N hosts to replace lost ones"},
     [FLAG_NODE_TIMEOUT] = {"node-timeout", 0, "S", "give up a host this long silent (30)"},
+    [FLAG_HANG_NOTICE] = {"hang-notice", 0, "S", "name a rank awaited this long (30)"},
+    [FLAG_HANG_TIMEOUT] = {"hang-timeout", 0, "S", "and end the attempt after this long (never)"},
+    [FLAG_NO_HOOK] = {"no-hook", 0, NULL, "load nothing into Python ranks"},
     [FLAG_CONNECT_TIMEOUT] = {"connect-timeout", 0, "S", "for each ssh login (15)"},
     [FLAG_FANOUT] = {"fanout", 0, "N", "ssh logins in flight (64)"},
     [FLAG_STORE] = {"store", 0, "agent|rank0", "who hosts PyTorch's store (agent)"},
@@ -195,7 +198,7 @@ int flags_get_duration(const struct flags *flags, enum flag flag, int64_t *value
 void flags_print_help(FILE *out)
 {
     fputs("Usage: ddlaunch [FLAG...] PROGRAM [ARGUMENT...]\n"
-          "       ddlaunch status [--json] [JOB]\n"
+          "       ddlaunch status [--json|--watch] [JOB]\n"
           "       ddlaunch attach|logs|stop JOB\n"
           "\n"
           "Starts a training job on one machine or on many.\n"

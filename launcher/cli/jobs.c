@@ -7,11 +7,14 @@
 #include "base/file.h"
 #include "launcher/cli/adopt.h"
 #include "launcher/cli/status.h"
+#include "launcher/cli/status_view.h"
 #include "launcher/cli/viewer.h"
 #include "launcher/core/job.h"
 #include "launcher/keeper/record.h"
 
 enum { OUTPUT_LIMIT_BYTES = 64 << 20, ATTACH_LINES = 20 };
+
+enum form { FORM_TEXT, FORM_JSON, FORM_LIVE };
 
 bool jobs_is_command(const char *word)
 {
@@ -67,17 +70,19 @@ static int follow(const char *folder, char **argv, bool stops, struct error *err
     else if (adopt_job(folder, argv, role, error) < 0)
         return -1;
     file_close(&keeper);
-    json_t *job = status_read(folder, error);
+    json_t *job = status_read(folder, false, error);
     if (!job)
         return -1;
     const json_t *status = json_object_get(job, "status");
     int result = !status ? EXIT_OWN_FAILURE : stops ? 0 : (int)json_integer_value(status);
-    status_print_state(stderr, job);
+    char *state = status_describe(job);
+    fprintf(stderr, "%s\n", state);
+    free(state);
     json_decref(job);
     return result;
 }
 
-static int run_command(char **argv, const char *name, bool as_json, struct error *error)
+static int run_command(char **argv, const char *name, enum form form, struct error *error)
 {
     const char *command = argv[1];
     struct strv folders = {0};
@@ -85,9 +90,11 @@ static int run_command(char **argv, const char *name, bool as_json, struct error
     const char *newest = folders.count ? folders.items[folders.count - 1] : NULL;
     if (result == 0 && name && !newest)
         result = error_set(error, "you have no job named %s; `ddlaunch status` lists them", name);
+    else if (result == 0 && form == FORM_LIVE)
+        result = status_view_watch(newest, error);
     else if (result == 0 && strcmp(command, "status") == 0)
-        result =
-            name ? status_print_job(newest, as_json, error) : status_print_list(&folders, as_json);
+        result = name ? status_print_job(newest, form == FORM_JSON, error)
+                      : status_print_list(&folders, form == FORM_JSON);
     else if (result == 0 && strcmp(command, "logs") == 0)
         result = print_output(newest, 0, error);
     else if (result == 0)
@@ -98,22 +105,26 @@ static int run_command(char **argv, const char *name, bool as_json, struct error
 
 int jobs_main(int argc, char **argv)
 {
-    bool is_status = strcmp(argv[1], "status") == 0, as_json = false, is_wrong = false;
+    bool is_status = strcmp(argv[1], "status") == 0, is_wrong = false;
+    enum form form = FORM_TEXT;
     const char *name = NULL;
     for (int i = 2; i < argc; i++) {
-        if (is_status && strcmp(argv[i], "--json") == 0)
-            as_json = true;
+        if (is_status && !form && strcmp(argv[i], "--json") == 0)
+            form = FORM_JSON;
+        else if (is_status && !form && strcmp(argv[i], "--watch") == 0)
+            form = FORM_LIVE;
         else if (name || argv[i][0] == '-')
             is_wrong = true;
         else
             name = argv[i];
     }
-    if (is_wrong || (!name && !is_status)) {
-        fprintf(stderr, "Usage: ddlaunch %s %s\n", argv[1], is_status ? "[--json] [JOB]" : "JOB");
+    if (is_wrong || (!name && (!is_status || form == FORM_LIVE))) {
+        fprintf(stderr, "Usage: ddlaunch %s %s\n", argv[1],
+                is_status ? "[--json] [JOB], or --watch JOB" : "JOB");
         return EXIT_USAGE;
     }
     struct error error;
-    int status = run_command(argv, name, as_json, &error);
+    int status = run_command(argv, name, form, &error);
     if (status < 0)
         fprintf(stderr, "ddlaunch: %s\n", error.text);
     return status < 0 ? EXIT_OWN_FAILURE : status;

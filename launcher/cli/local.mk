@@ -13,6 +13,8 @@ launcher_cli_ddlaunch_SOURCES = \
 	launcher/cli/settings_slurm.c \
 	launcher/cli/slurm_step.c launcher/cli/slurm_step.h \
 	launcher/cli/status.c launcher/cli/status.h \
+	launcher/cli/status_table.c launcher/cli/status_table.h \
+	launcher/cli/status_view.c launcher/cli/status_view.h \
 	launcher/cli/viewer.c launcher/cli/viewer.h
 launcher_cli_ddlaunch_LDADD = launcher/keeper/libkeeper.la launcher/spawn/libspawn.la \
 	launcher/sync/libsync.la launcher/node/libnode.la $(core_libs)

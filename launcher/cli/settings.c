@@ -12,7 +12,7 @@
 #include "launcher/core/streams.h"
 #include "launcher/node/binding.h"
 
-enum { NAME_LIMIT = 48, LABEL_COLUMNS = 8 };
+enum { NAME_LIMIT = 48, LABEL_COLUMNS = 8, SHORTEST_HANG_MS = 3000 };
 
 static const char NAME_CHARACTERS[] =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
@@ -185,6 +185,21 @@ static int check_choices(const struct flags *flags, struct job *job, struct erro
     return 0;
 }
 
+static int set_watch(const struct flags *flags, struct job *job, struct error *error)
+{
+    struct policy *policy = &job->policy;
+    policy->hang_notice_ms = 30000;
+    job->has_no_hook = flags_get(flags, FLAG_NO_HOOK);
+    if (flags_get_duration(flags, FLAG_HANG_NOTICE, &policy->hang_notice_ms, error) < 0 ||
+        flags_get_duration(flags, FLAG_HANG_TIMEOUT, &policy->hang_timeout_ms, error) < 0)
+        return -1;
+    if (policy->hang_notice_ms < SHORTEST_HANG_MS ||
+        (policy->hang_timeout_ms && policy->hang_timeout_ms < SHORTEST_HANG_MS))
+        return error_set(error, "--hang-notice and --hang-timeout take at least %d s",
+                         SHORTEST_HANG_MS / 1000);
+    return 0;
+}
+
 static int set_limits(const struct flags *flags, struct launch *launch, struct error *error)
 {
     struct job *job = &launch->job;
@@ -250,9 +265,9 @@ int settings_make(const struct flags *flags, struct launch *launch, struct error
         return error_set(error, "no program to run; see ddlaunch --help");
     if (set_name(flags, launch, error) < 0 || set_limits(flags, launch, error) < 0 ||
         check_choices(flags, &launch->job, error) < 0 || set_nodes(flags, launch, error) < 0 ||
-        set_slots(flags, launch, error) < 0 || set_program(flags, launch, error) < 0 ||
-        set_logs(flags, launch, error) < 0 || settings_sync(flags, launch, error) < 0 ||
-        settings_environment(flags, launch, error) < 0)
+        set_watch(flags, &launch->job, error) < 0 || set_slots(flags, launch, error) < 0 ||
+        set_program(flags, launch, error) < 0 || set_logs(flags, launch, error) < 0 ||
+        settings_sync(flags, launch, error) < 0 || settings_environment(flags, launch, error) < 0)
         return -1;
     if (launch->job.policy.has_one_launcher) {
         randombytes_buf(&launch->job.secret, sizeof launch->job.secret);

@@ -1,20 +1,25 @@
 #include "launcher/cli/status.h"
 
+#include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <time.h>
 
 #include "base/file.h"
+#include "base/reader.h"
+#include "launcher/cli/status_view.h"
 #include "launcher/keeper/record.h"
+#include "launcher/keeper/view_protocol.h"
 
-enum { JOBS_LISTED = 20 };
+enum { JOBS_LISTED = 20, KEEPER_PATIENCE_SECONDS = 5 };
 
-static const char *text_of(const json_t *object, const char *key)
+const char *status_text(const json_t *object, const char *key)
 {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : "";
 }
 
-static int number_of(const json_t *object, const char *key)
+int status_number(const json_t *object, const char *key)
 {
     return (int)json_integer_value(json_object_get(object, key));
 }
@@ -26,34 +31,67 @@ static void copy_field(json_t *to, const char *name, const json_t *from, const c
 
 static void add_ranks(json_t *job, const json_t *event)
 {
-    int attempts = number_of(event, "attempt") + 1;
+    int attempts = status_number(event, "attempt") + 1;
     json_t *nodes = json_object_get(job, "nodes");
-    if (attempts > number_of(job, "attempts")) {
+    if (attempts > status_number(job, "attempts")) {
         json_object_set_new(job, "attempts", json_integer(attempts));
         json_array_clear(nodes);
     }
-    if (attempts != number_of(job, "attempts"))
+    if (attempts != status_number(job, "attempts"))
         return;
     size_t at = json_array_size(nodes);
-    while (at > 0 &&
-           number_of(json_array_get(nodes, at - 1), "first_rank") > number_of(event, "first_rank"))
+    while (at > 0 && status_number(json_array_get(nodes, at - 1), "first_rank") >
+                         status_number(event, "first_rank"))
         at--;
     json_array_insert_new(nodes, at,
-                          json_pack("{ss si si}", "host", text_of(event, "host"), "first_rank",
-                                    number_of(event, "first_rank"), "count",
-                                    number_of(event, "count")));
+                          json_pack("{ss si si}", "host", status_text(event, "host"), "first_rank",
+                                    status_number(event, "first_rank"), "count",
+                                    status_number(event, "count")));
 }
 
-static void apply_event(json_t *job, const json_t *event)
+/* A job has one hang at a time, so a new one ends the last. */
+static void end_warnings(json_t *job, const json_t *news)
+{
+    json_t *warning;
+    size_t at;
+    bool is_recovery = strcmp(status_text(news, "event"), "recovery") == 0;
+    json_array_foreach (json_object_get(job, "warnings"), at, warning) {
+        const char *kind = status_text(warning, "kind");
+        if (strcmp(kind, status_text(news, "kind")) == 0 &&
+            (strcmp(kind, "hang") == 0 ||
+             (is_recovery &&
+              json_equal(json_object_get(warning, "ranks"), json_object_get(news, "ranks")))))
+            json_object_set_new(warning, "active", json_false());
+    }
+}
+
+static void add_note(json_t *job, const char *list, json_t *event)
+{
+    json_object_del(event, "event");
+    json_array_append(json_object_get(job, list), event);
+}
+
+static void apply_event(json_t *job, json_t *event)
 {
     static const char *const facts[] = {"name", "machine", "command", "workdir"};
-    const char *kind = text_of(event, "event");
+    const char *kind = status_text(event, "event");
     if (strcmp(kind, "start") == 0) {
         for (size_t i = 0; i < COUNT_OF(facts); i++)
             copy_field(job, facts[i], event, facts[i]);
         copy_field(job, "started", event, "time");
     } else if (strcmp(kind, "ranks") == 0) {
         add_ranks(job, event);
+    } else if (strcmp(kind, "warning") == 0) {
+        end_warnings(job, event);
+        json_object_set_new(event, "active", json_true());
+        add_note(job, "warnings", event);
+    } else if (strcmp(kind, "recovery") == 0) {
+        end_warnings(job, event);
+    } else if (strcmp(kind, "failure") == 0) {
+        add_note(job, "failures", event);
+    } else if (strcmp(kind, "summary") == 0) {
+        copy_field(job, "lost_seconds", event, "lost_seconds");
+        copy_field(job, "ranks", event, "ranks");
     } else if (strcmp(kind, "end") == 0) {
         copy_field(job, "ended", event, "time");
         copy_field(job, "status", event, "status");
@@ -61,38 +99,106 @@ static void apply_event(json_t *job, const json_t *event)
     }
 }
 
-json_t *status_read(const char *folder, struct error *error)
+/* NULL if the keeper does not answer. */
+static json_t *ask_for_ranks(int keeper)
+{
+    uint8_t head[] = {1, 0, 0, 0, VIEW_STATUS};
+    struct timeval patience = {KEEPER_PATIENCE_SECONDS, 0};
+    setsockopt(keeper, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    if (file_write_all(keeper, head, sizeof head) < 0 ||
+        recv(keeper, head, sizeof head, MSG_WAITALL) != sizeof head)
+        return NULL;
+    struct reader reader = reader_over(head, sizeof head);
+    size_t length = reader_limit(&reader, reader_u32(&reader) - 1, VIEW_LIMIT_BYTES);
+    char *text = xcalloc(length + 1, 1);
+    bool is_whole = reader_u8(&reader) == VIEW_RANKS &&
+                    recv(keeper, text, length, MSG_WAITALL) == (ssize_t)length;
+    json_t *ranks = is_whole ? json_loadb(text, length, 0, NULL) : NULL;
+    free(text);
+    return ranks;
+}
+
+static void mark_ranks(json_t *job, const json_t *by_number)
+{
+    json_t *warning, *number;
+    size_t at, i;
+    json_array_foreach (json_object_get(job, "warnings"), at, warning) {
+        if (status_number(warning, "attempt") + 1 != status_number(job, "attempts"))
+            json_object_set_new(warning, "active", json_false());
+        if (json_is_false(json_object_get(warning, "active")))
+            continue;
+        json_array_foreach (json_object_get(warning, "ranks"), i, number) {
+            json_t *rank = json_array_get(by_number, (size_t)json_integer_value(number));
+            json_array_append(json_object_get(rank, "warnings"), json_object_get(warning, "kind"));
+        }
+    }
+}
+
+/* Every rank that was started, in order, with what was heard of it and its warnings. */
+static void settle_ranks(json_t *job, const json_t *heard)
+{
+    json_t *ranks = json_array(), *by_number = json_array(), *each;
+    bool has_ended = json_object_get(job, "ended");
+    size_t at;
+    json_array_foreach (json_object_get(job, "nodes"), at, each) {
+        int first = status_number(each, "first_rank");
+        while ((int)json_array_size(by_number) < first)
+            json_array_append_new(by_number, json_null());
+        for (int i = 0; i < status_number(each, "count"); i++) {
+            json_t *rank = json_pack("{si ss ss s[]}", "rank", first + i, "host",
+                                     status_text(each, "host"), "state", "unknown", "warnings");
+            json_array_append(by_number, rank);
+            json_array_append_new(ranks, rank);
+        }
+    }
+    json_array_foreach (heard, at, each)
+        json_object_update(json_array_get(by_number, (size_t)status_number(each, "rank")), each);
+    for (at = 0; has_ended && at < json_array_size(ranks); at++)
+        json_object_set_new(json_array_get(ranks, at), "state", json_string("exited"));
+    mark_ranks(job, by_number);
+    json_decref(by_number);
+    json_object_set_new(job, "ranks", ranks);
+}
+
+json_t *status_read(const char *folder, bool with_ranks, struct error *error)
 {
     int keeper = record_connect(folder); /* first, or a job that ends meanwhile would seem lost */
     bool has_keeper = keeper >= 0;
-    file_close(&keeper);
     json_t *events = record_read(folder, error);
+    json_t *live = events && has_keeper && with_ranks ? ask_for_ranks(keeper) : NULL;
+    file_close(&keeper);
     if (!events)
         return NULL;
-    json_t *job = json_pack("{si s[]}", "attempts", 0, "nodes");
+    json_t *job = json_pack("{si s[] s[] s[] so*}", "attempts", 0, "nodes", "failures", "warnings",
+                            "ranks", live);
     for (size_t i = 0; i < json_array_size(events); i++)
         apply_event(job, json_array_get(events, i));
     json_decref(events);
+    settle_ranks(job, json_object_get(job, "ranks"));
+    if (!with_ranks)
+        json_object_del(job, "ranks");
     const char *state = !json_object_get(job, "ended") ? (has_keeper ? "running" : "unwatched")
-                        : number_of(job, "status")     ? "failed"
+                        : status_number(job, "status") ? "failed"
                                                        : "finished";
-    if (text_starts_with(text_of(job, "verdict"), "stopped"))
+    if (text_starts_with(status_text(job, "verdict"), "stopped"))
         state = "stopped";
     json_object_set_new(job, "state", json_string(state));
     return job;
 }
 
-void status_print_state(FILE *out, const json_t *job)
+char *status_describe(const json_t *job)
 {
-    const char *verdict = text_of(job, "verdict"), *last_line = strrchr(verdict, '\n');
-    fprintf(out, "job %s: %s", text_of(job, "name"), text_of(job, "state"));
-    if (number_of(job, "status"))
-        fprintf(out, ", with status %d (%s)", number_of(job, "status"),
-                last_line ? last_line + 1 : verdict);
-    if (strcmp(text_of(job, "state"), "unwatched") == 0)
-        fprintf(out, ". No end is recorded, and its ddlaunch, started on %s, is not running here.",
-                text_of(job, "machine"));
-    fputc('\n', out);
+    struct buffer text = {0};
+    const char *verdict = status_text(job, "verdict"), *last_line = strrchr(verdict, '\n');
+    buffer_printf(&text, "job %s: %s", status_text(job, "name"), status_text(job, "state"));
+    if (status_number(job, "status"))
+        buffer_printf(&text, ", with status %d (%s)", status_number(job, "status"),
+                      last_line ? last_line + 1 : verdict);
+    if (strcmp(status_text(job, "state"), "unwatched") == 0)
+        buffer_printf(&text,
+                      ". No end is recorded, and its ddlaunch, started on %s, is not running here.",
+                      status_text(job, "machine"));
+    return buffer_take(&text);
 }
 
 static void print_json(json_t *value)
@@ -103,22 +209,13 @@ static void print_json(json_t *value)
 
 int status_print_job(const char *folder, bool as_json, struct error *error)
 {
-    json_t *job = status_read(folder, error);
+    json_t *job = status_read(folder, true, error);
     if (!job)
         return -1;
-    const json_t *nodes = json_object_get(job, "nodes");
-    if (as_json) {
+    if (as_json)
         print_json(job);
-    } else {
-        status_print_state(stdout, job);
-        printf("command: %s\nattempts: %d\n", text_of(job, "command"), number_of(job, "attempts"));
-        for (size_t i = 0; i < json_array_size(nodes); i++) {
-            const json_t *node = json_array_get(nodes, i);
-            int first = number_of(node, "first_rank");
-            printf("%s: ranks %d-%d\n", text_of(node, "host"), first,
-                   first + number_of(node, "count") - 1);
-        }
-    }
+    else
+        status_view_print(job);
     json_decref(job);
     return 0;
 }
@@ -128,8 +225,8 @@ static void print_row(const json_t *job)
     time_t started = (time_t)json_number_value(json_object_get(job, "started"));
     char when[32];
     strftime(when, sizeof when, "%Y-%m-%d %H:%M", localtime(&started));
-    printf("%-24s %-9s %-16s %.27s\n", text_of(job, "name"), text_of(job, "state"), when,
-           text_of(job, "command"));
+    printf("%-24s %-9s %-16s %.27s\n", status_text(job, "name"), status_text(job, "state"), when,
+           status_text(job, "command"));
 }
 
 int status_print_list(const struct strv *folders, bool as_json)
@@ -139,7 +236,7 @@ int status_print_list(const struct strv *folders, bool as_json)
         struct error unused;
         int keeper = record_connect(folders->items[i]);
         if (keeper >= 0 || i + JOBS_LISTED >= folders->count)
-            json_array_append_new(jobs, status_read(folders->items[i], &unused));
+            json_array_append_new(jobs, status_read(folders->items[i], false, &unused));
         file_close(&keeper);
     }
     if (as_json)

@@ -39,6 +39,13 @@ static void code_message(struct codec *codec, struct channel_message *message)
     case CHANNEL_STARTED:
         control_code_placement(codec, &message->placement);
         break;
+    case CHANNEL_VITALS:
+        control_code_placement(codec, &message->placement);
+        vitals_code(codec, &message->vitals);
+        break;
+    case CHANNEL_WARNING:
+        vitals_code_warning(codec, &message->warning);
+        break;
     default:
         break;
     }

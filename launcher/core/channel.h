@@ -30,6 +30,7 @@ enum channel_type {
     /* From an agent, not numbered. */
     CHANNEL_BEAT,
     CHANNEL_NO_AGENT, /* the answer to ATTACH, if there is none. A JOB may follow. */
+    CHANNEL_VITALS,   /* placement, vitals */
     /* From an agent. */
     CHANNEL_PREPARED,    /* dial: how to reach this agent; text: its name for ATTACH */
     CHANNEL_MEMBERSHIP,  /* number: 1 on joining dial.succession's coordinator, 0 on losing it */
@@ -37,6 +38,7 @@ enum channel_type {
     CHANNEL_OUTPUT,      /* number: the rank; local_rank; code: 1 or 2; bytes: none at the end */
     CHANNEL_INPUT_TAKEN, /* send more */
     CHANNEL_NOTICE,      /* text about the job */
+    CHANNEL_WARNING,     /* warning, text; number: the attempt */
     CHANNEL_NODE_NOTICE, /* text about this node, without its name */
     CHANNEL_PLAN,        /* text for --dry-run */
     CHANNEL_SIGNALLED,   /* number: a signal that came from Slurm */
@@ -74,6 +76,8 @@ struct channel_message {
     struct job job;
     struct dial dial;
     struct placement placement;
+    struct vitals vitals;
+    struct warning warning;
 };
 
 void channel_encode(const struct channel_message *message, struct buffer *out);

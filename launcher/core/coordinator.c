@@ -5,7 +5,7 @@
 
 #include "hostfiles/hostlist.h"
 #include "launcher/core/history.h"
-#include "launcher/core/round.h"
+#include "launcher/core/watch.h"
 
 enum {
     CULPRIT_WAIT_MS = 3000, /* after a follow-on error, for the rank that caused it */
@@ -24,10 +24,12 @@ struct coordinator {
     int64_t now_ms;
     struct roster roster;
     struct history history;
+    struct watch watch;
 
     struct round *round; /* NULL while gathering nodes */
     int last_round_number;
     int64_t gathering_since_ms, last_join_ms, not_before_ms, started_ms;
+    int64_t trouble_ms;     /* when the cause of the last attempt's end began; 0 before any */
     int64_t stop_at_ms;     /* 0 while nothing has failed */
     int64_t outvoted_at_ms; /* 0 while there is a majority */
     int64_t majority_ms;    /* when a majority was last in touch */
@@ -54,6 +56,23 @@ static void broadcast(struct coordinator *c, const struct control *message)
         send_to(c, node, message);
 }
 
+static void tell_users(struct coordinator *c, const struct control *message)
+{
+    if (c->policy.has_one_launcher)
+        send_to(c, c->roster.own, message);
+    else
+        broadcast(c, message);
+}
+
+static void warn_cb(void *context, const struct warning *warning, const char *text)
+{
+    struct coordinator *c = context;
+    tell_users(c, &(struct control){.type = warning ? CONTROL_WARNING : CONTROL_NOTICE,
+                                    .round = c->round->placement.attempt,
+                                    .warning = warning ? *warning : (struct warning){0},
+                                    .text = text});
+}
+
 static void PRINTF_LIKE(2, 3) notice(struct coordinator *c, const char *format, ...)
 {
     struct buffer text = {0};
@@ -61,11 +80,7 @@ static void PRINTF_LIKE(2, 3) notice(struct coordinator *c, const char *format, 
     va_start(args, format);
     buffer_vprintf(&text, format, args);
     va_end(args);
-    struct control message = {.type = CONTROL_NOTICE, .text = text.data};
-    if (c->policy.has_one_launcher)
-        send_to(c, c->roster.own, &message);
-    else
-        broadcast(c, &message);
+    tell_users(c, &(struct control){.type = CONTROL_NOTICE, .text = text.data});
     buffer_free(&text);
 }
 
@@ -85,6 +100,7 @@ static void PRINTF_LIKE(3, 4) decide_end(struct coordinator *c, int code, const 
 static void end_round(struct coordinator *c)
 {
     c->last_round_number = c->round->number;
+    watch_end_attempt(&c->watch);
     round_destroy(c->round);
     c->round = NULL;
     c->stop_at_ms = 0;
@@ -236,6 +252,7 @@ static void start_attempt(struct coordinator *c)
     strv_free(&lines);
     c->started_ms = c->now_ms;
     c->is_taking_over = false;
+    c->round->placement.lost_ms = c->trouble_ms ? c->now_ms - c->trouble_ms : 0;
     round_start(c->round, c->history.attempts++, c->history.restarts_used);
 }
 
@@ -328,6 +345,7 @@ static void restart_or_end(struct coordinator *c, const struct suspect *cause)
 static void finish_attempt(struct coordinator *c)
 {
     const struct suspect *cause = verdict_cause(&c->round->verdict);
+    c->trouble_ms = cause ? cause->since_ms : c->now_ms;
     if (cause && !c->end.text)
         restart_or_end(c, cause);
     else if (c->round->phase == ROUND_RUNNING)
@@ -470,6 +488,8 @@ void coordinator_receive(struct coordinator *c, int64_t now_ms, int number,
         quit(c, message);
     else if (message->type == CONTROL_LEAVE)
         leave(c, number, message->text);
+    else if (c->round && message->type == CONTROL_VITALS)
+        watch_take(&c->watch, c->round, now_ms, number, message);
     else if (c->round)
         round_receive(c->round, now_ms, number, message);
     advance(c);
@@ -516,6 +536,8 @@ void coordinator_tick(struct coordinator *c, int64_t now_ms)
         free(names);
     }
     strv_free(&silent);
+    if (c->round)
+        watch_judge(&c->watch, c->round, now_ms);
     advance(c);
 }
 
@@ -530,7 +552,9 @@ struct coordinator *coordinator_create(int64_t now_ms, const struct policy *poli
         .context = context,
         .now_ms = now_ms,
         .history = {.attempts = succession.attempts, .restarts_used = succession.restarts_used},
+        .watch = {.say = warn_cb, .context = c},
         .gathering_since_ms = now_ms,
+        .trouble_ms = succession.epoch > 0 ? now_ms : 0,
         .is_taking_over = succession.epoch > 0,
         .majority_ms = now_ms,
         .no_majority_ms = now_ms,
@@ -543,6 +567,7 @@ void coordinator_destroy(struct coordinator *c)
 {
     if (!c)
         return;
+    watch_end_attempt(&c->watch);
     round_destroy(c->round);
     roster_free(&c->roster);
     history_free(&c->history);

@@ -11,6 +11,8 @@ static void code_policy(struct codec *codec, struct policy *policy)
     codec_amount(codec, &policy->node_timeout_ms);
     codec_amount(codec, &policy->join_timeout_ms);
     codec_amount(codec, &policy->last_call_ms);
+    codec_amount(codec, &policy->hang_notice_ms);
+    codec_amount(codec, &policy->hang_timeout_ms);
     codec_bool(codec, &policy->has_one_launcher);
 }
 
@@ -53,6 +55,7 @@ void job_code(struct codec *codec, struct job *job)
     codec_bool(codec, &job->is_private);
     codec_bool(codec, &job->is_on_one_machine);
     codec_bool(codec, &job->is_dry_run);
+    codec_bool(codec, &job->has_no_hook);
     codec_bool(codec, &job->outlives_channel);
     code_policy(codec, &job->policy);
     codec_amount(codec, &job->shutdown_timeout_ms);

@@ -6,6 +6,7 @@
 enum {
     EXIT_USAGE = 2,
     EXIT_PREEMPTED = 75,
+    EXIT_HUNG = 124, /* as timeout(1) has it */
     EXIT_OWN_FAILURE = 125,
 };
 
@@ -26,6 +27,7 @@ struct policy {
     int roster; /* how many agents there are, each with its index; 0: any may come */
     int max_restarts;
     int64_t node_timeout_ms, join_timeout_ms, last_call_ms;
+    int64_t hang_notice_ms, hang_timeout_ms; /* a timeout of 0 is none */
     bool has_one_launcher; /* one ddlaunch watches all nodes, rather than one on each */
 };
 
@@ -35,6 +37,7 @@ struct job {
     bool is_private; /* the secret is more than the run's id */
     bool is_on_one_machine;
     bool is_dry_run;
+    bool has_no_hook;      /* nothing of ours is loaded into Python */
     bool outlives_channel; /* over ssh, where a broken channel may be a laptop asleep */
     struct policy policy;
     int64_t shutdown_timeout_ms;

@@ -104,6 +104,12 @@ void verdict_add_node(struct verdict *verdict, int64_t since_ms, int node, const
                                    xstrdup(headline), xstrdup("")});
 }
 
+void verdict_add_hang(struct verdict *verdict, int64_t since_ms, int node, const char *headline)
+{
+    keep_stronger(&verdict->cause, (struct suspect){EVIDENCE_FAILED, since_ms, node, EXIT_HUNG,
+                                                    xstrdup(headline), xstrdup("")});
+}
+
 const struct suspect *verdict_cause(const struct verdict *verdict)
 {
     /* The peers of a rank that is on its way out may exit before it does. */

@@ -33,6 +33,7 @@ struct verdict {
 void verdict_add_exit(struct verdict *verdict, int64_t now_ms, int node, const char *host, int rank,
                       const struct rank_exit *exit);
 void verdict_add_node(struct verdict *verdict, int64_t since_ms, int node, const char *headline);
+void verdict_add_hang(struct verdict *verdict, int64_t since_ms, int node, const char *headline);
 /* NULL if nothing failed. */
 const struct suspect *verdict_cause(const struct verdict *verdict);
 void verdict_clear(struct verdict *verdict);

@@ -59,8 +59,10 @@ void attempts_started(struct keeper *keeper, struct site *site,
                            message->number, "world_size", placement->world_size));
     if (placement->attempt + 1 < keeper->succession.attempts)
         return; /* old news from a host that was out of reach */
-    if (placement->attempt + 1 > keeper->succession.attempts)
+    if (placement->attempt + 1 > keeper->succession.attempts) {
         keeper->ranks_started = 0;
+        keeper->lost_ms += placement->lost_ms;
+    }
     keeper->succession.attempts = placement->attempt + 1;
     keeper->succession.restarts_used = placement->restarts_used;
     keeper->ranks_started += message->number;

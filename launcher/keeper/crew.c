@@ -112,6 +112,7 @@ static void take_over(struct keeper *keeper)
     } else {
         succession->restarts_used += !is_free;
         succession->epoch = keeper->election.epoch;
+        summary_note(keeper, cause);
         notices_say(keeper->notices, "%s\n%s takes over", cause, heir->host->name);
         name_coordinator(keeper, &heir->whereabouts);
     }

@@ -111,8 +111,7 @@ static void say_verdict(struct keeper *keeper)
     ending_verdict(keeper, EXIT_OWN_FAILURE, failures);
     free(failures);
     notices_flush(keeper->notices);
-    if (keeper->succession.attempts > 1 && keeper->exit_code == 0)
-        notices_say(keeper->notices, "finished after %d attempts", keeper->succession.attempts);
+    summary_finish(keeper);
     notices_say(keeper->notices, "%s", keeper->verdict);
     record_event(
         keeper->record, "end",

@@ -75,7 +75,11 @@ static void take_news(struct keeper *keeper, struct site *site,
     case CHANNEL_INPUT_TAKEN:
         attempts_ask_for_input(keeper);
         break;
+    case CHANNEL_WARNING:
+        summary_warn(keeper, message);
+        break;
     case CHANNEL_NOTICE:
+        summary_note(keeper, message->text);
         notices_say(keeper->notices, "%s", message->text);
         break;
     case CHANNEL_NODE_NOTICE:
@@ -103,6 +107,10 @@ static void message_cb(void *context, struct site *site, const struct channel_me
     slurm_watch_hear(keeper->slurm, site, message);
     if (message->type == CHANNEL_OUTPUT) {
         console_output(keeper->console, site->position, site->world_size, message);
+        return;
+    }
+    if (message->type == CHANNEL_VITALS) {
+        board_take(keeper->board, site->position, message);
         return;
     }
     take_news(keeper, site, message);
@@ -181,6 +189,12 @@ static void drained_cb(void *context)
         check_soon(keeper);
 }
 
+static json_t *ranks_cb(void *context)
+{
+    const struct keeper *keeper = context;
+    return board_ranks(keeper->board, keeper->succession.attempts - 1);
+}
+
 static void own_signal_cb(evutil_socket_t number, short what, void *keeper)
 {
     (void)what;
@@ -254,6 +268,7 @@ static void keeper_free(struct keeper *keeper)
     crew_free(keeper);
     slurm_watch_destroy(keeper->slurm);
     free(folded_take(&keeper->images));
+    board_destroy(keeper->board);
     console_destroy(keeper->console);
     notices_destroy(keeper->notices);
     viewers_destroy(keeper->viewers);
@@ -271,7 +286,7 @@ void keeper_run(const struct launch *launch, int viewer_fd, struct record *recor
     static const struct site_handlers site_handlers = {message_cb,     reattached_cb, died_cb,
                                                        site_notice_cb, has_room_cb,   check_soon};
     static const struct viewers_handlers viewers_handlers = {viewer_signal_cb, input_cb,
-                                                             owner_gone_cb, drained_cb};
+                                                             owner_gone_cb, drained_cb, ranks_cb};
     struct event_base *base = event_base_new();
     struct keeper keeper = {
         .launch = launch,
@@ -286,6 +301,8 @@ void keeper_run(const struct launch *launch, int viewer_fd, struct record *recor
         .count = launch->hosts.count,
         .check = timer_new(base, check_cb, &keeper),
         .policy = launch->job.policy,
+        .board = board_create(&launch->hosts),
+        .started_ms = clock_now_ms(),
     };
     keeper.viewers = viewers_create(base, viewer_fd, record, &viewers_handlers, &keeper);
     keeper.notices = notices_create(base, keeper.viewers, record);

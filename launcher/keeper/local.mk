@@ -1,6 +1,7 @@
 noinst_LTLIBRARIES += launcher/keeper/libkeeper.la
 launcher_keeper_libkeeper_la_SOURCES = \
 	launcher/keeper/attempts.c \
+	launcher/keeper/board.c launcher/keeper/board.h \
 	launcher/keeper/console.c launcher/keeper/console.h \
 	launcher/keeper/crew.c \
 	launcher/keeper/ending.c \
@@ -13,6 +14,7 @@ launcher_keeper_libkeeper_la_SOURCES = \
 	launcher/keeper/slurm_logs.c launcher/keeper/slurm_logs.h \
 	launcher/keeper/slurm_watch.c launcher/keeper/slurm_watch.h \
 	launcher/keeper/state.h \
+	launcher/keeper/summary.c \
 	launcher/keeper/transfer.c launcher/keeper/transfer.h \
 	launcher/keeper/view_protocol.h \
 	launcher/keeper/viewers.c launcher/keeper/viewers.h

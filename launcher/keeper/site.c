@@ -139,6 +139,8 @@ static void take_message(struct site *site, const struct channel_message *messag
         site->retry_ms = 0;
         setting->handlers->reattached(setting->context, site);
     }
+    if (message->type == CHANNEL_VITALS)
+        setting->handlers->message(setting->context, site, message);
     if (message->sequence <= site->received || site->state == SITE_DONE)
         return;
     site->received = message->sequence;

@@ -10,7 +10,7 @@
 struct site;
 
 struct site_handlers {
-    /* Each numbered message, once and in order. */
+    /* Each numbered message, once and in order, and vitals. */
     void (*message)(void *context, struct site *site, const struct channel_message *message);
     /* The channel is back, to the same agent, which may have missed what was sent meanwhile. */
     void (*reattached)(void *context, struct site *site);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "launcher/core/election.h"
+#include "launcher/keeper/board.h"
 #include "launcher/keeper/console.h"
 #include "launcher/keeper/notices.h"
 #include "launcher/keeper/site.h"
@@ -13,6 +14,7 @@ struct keeper {
     struct viewers *viewers;
     struct notices *notices;
     struct console *console;
+    struct board *board;
     struct site_setting setting;
     struct site *sites;
     size_t count;
@@ -40,6 +42,11 @@ struct keeper {
     int64_t doomed_ms; /* when the job became sure to end, or later news of a site came */
     int64_t stopped_ms, forced_ms, finished_ms;
     bool is_over, said_unreachable, told_viewers;
+
+    /* summary.c */
+    int64_t started_ms, lost_ms;
+    int warning_count, failure_count;
+    struct strv causes;
 
     /* attempts.c */
     struct site *rank0;
@@ -76,3 +83,8 @@ void attempts_started(struct keeper *keeper, struct site *site,
                       const struct channel_message *message);
 void attempts_input(struct keeper *keeper, struct blob bytes);
 void attempts_ask_for_input(struct keeper *keeper);
+
+/* summary.c: what went wrong on the way. `report` may hold a line that gives a first cause. */
+void summary_note(struct keeper *keeper, const char *report);
+void summary_warn(struct keeper *keeper, const struct channel_message *message);
+void summary_finish(struct keeper *keeper);

@@ -11,7 +11,9 @@ enum view_kind {
     VIEW_LIVE_LINE = 'l',  /* unfinished text to keep at the foot of a terminal */
     VIEW_WANT_INPUT = 'i', /* answered by one VIEW_INPUT */
     VIEW_EXIT = 'x',       /* a byte: the viewer's exit status */
+    VIEW_RANKS = 'r',      /* JSON; the answer to VIEW_STATUS */
     /* From a viewer. */
+    VIEW_STATUS = '?',
     VIEW_SIGNAL = 'S', /* a byte: the signal that it got */
     VIEW_INPUT = 'I',  /* no bytes at the end of input */
     VIEW_TYPED = 'T',  /* the same from a terminal, which has echoed it */

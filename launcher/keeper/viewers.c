@@ -60,6 +60,16 @@ static void viewer_leaves(struct viewer *viewer, bool has_hung_up)
     viewers->handlers->drained(viewers->context);
 }
 
+static void send_ranks(struct viewer *viewer)
+{
+    json_t *ranks = viewer->viewers->handlers->ranks(viewer->viewers->context);
+    char *text = json_dumps(ranks, JSON_COMPACT | JSON_REAL_PRECISION(6));
+    if (text && !wire_backlog(viewer->wire))
+        send_to(viewer, VIEW_RANKS, text, strlen(text));
+    free(text);
+    json_decref(ranks);
+}
+
 static void frame_cb(void *context, const void *bytes, size_t length)
 {
     struct viewer *viewer = context;
@@ -73,6 +83,8 @@ static void frame_cb(void *context, const void *bytes, size_t length)
         viewers->handlers->input(viewers->context,
                                  (struct blob){(const char *)reader.next, reader.left},
                                  kind == VIEW_TYPED);
+    } else if (kind == VIEW_STATUS) {
+        send_ranks(viewer);
     } else if (kind == VIEW_WATCH) {
         viewer->is_watching = true;
     } else {

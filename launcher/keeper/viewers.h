@@ -13,6 +13,8 @@ struct viewers_handlers {
     /* The first viewer lost its terminal, or else was killed. */
     void (*owner_gone)(void *context, bool has_hung_up);
     void (*drained)(void *context);
+    /* What `ddlaunch status` shows of the ranks. */
+    json_t *(*ranks)(void *context);
 };
 
 struct viewers *viewers_create(struct event_base *base, int owner_fd, struct record *record,

@@ -2,8 +2,10 @@ noinst_LTLIBRARIES += launcher/node/libnode.la
 launcher_node_libnode_la_SOURCES = \
 	launcher/node/binding.c launcher/node/binding.h \
 	launcher/node/cores.c launcher/node/cores.h \
+	launcher/node/gpu_health.c launcher/node/gpu_health.h \
 	launcher/node/gpus.c launcher/node/gpus.h \
 	launcher/node/oom.c launcher/node/oom.h \
+	launcher/node/processes.c launcher/node/processes.h \
 	launcher/node/topology.c launcher/node/topology.h
 launcher_node_libnode_la_LIBADD = $(HWLOC_LIBS)
 launcher_node_libnode_la_CPPFLAGS = $(AM_CPPFLAGS)

@@ -58,7 +58,7 @@ if attempt != "2":
     seen = sorted((int(attempt), int(count) % 10) for attempt, count in rows)
     assert seen == [(attempt, count) for attempt in range(3) for count in (1, 2, 3)]
     assert "the same failure 2 times in a row" in result.stderr
-    assert result.stderr.endswith("finished after 3 attempts\n")
+    assert "finished after 3 attempts" in result.stderr
 
 
 def test_restarts_run_out_and_back_off():

@@ -177,7 +177,7 @@ TEST(deepspeed_filters_choose_hosts_and_gpus)
     check_path("hosts", deepspeed_include, "a:", "!no slot follows");
     check_path("hosts", deepspeed_include, "a:0@a:1", "!a is named twice");
     check_path("hosts", deepspeed_include, "d", "!not among the job's hosts: d");
-    check_path("hosts", deepspeed_exclude, "c:0", "!gives it no slots=N");
+    check_path("hosts", deepspeed_exclude, "c:1,3", "a*4; b 4,5,6; c ^3^1");
 }
 
 static void check_env(const char *contents, const char *expected)

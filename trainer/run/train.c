@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "rendezvous/ddheartbeat.h"
 #include "trainer/run/resume.h"
 #include "trainer/run/saver.h"
 #include "trainer/run/shares.h"
@@ -48,8 +49,11 @@ static int run_share(struct loop *loop, struct samples *samples, int count, stru
     double start = clock_now_seconds();
     if (mine && run->family->run(run->model, samples, loop->chosen, mine, pass, tally, error) < 0)
         return -1;
-    if (pass.backward)
-        meter_add(&loop->meter, work, clock_now_seconds() - start);
+    if (pass.backward) {
+        double seconds = clock_now_seconds() - start;
+        meter_add(&loop->meter, work, seconds);
+        ddheartbeat(run->history.step + 1, seconds, work);
+    }
     return 0;
 }
 
