@@ -110,6 +110,8 @@ static void message_cb(void *context, struct site *site, const struct channel_me
         return;
     }
     if (message->type == CHANNEL_VITALS) {
+        if (keeper->launch->adopted_from && !keeper->succession.attempts)
+            keeper->succession.attempts = message->placement.attempt + 1;
         board_take(keeper->board, site->position, message);
         return;
     }
