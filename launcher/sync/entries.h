@@ -8,6 +8,8 @@ enum { ENTRY_LIMIT = 200000, ENTRIES_LIMIT_BYTES = 64 << 20, ENTRY_HASH_BYTES = 
 
 /* Where a working directory's ledgers and locks are. It never travels. */
 #define OWN_FOLDER ".ddlaunch"
+#define SYNC_LEDGER "synced" /* on a node */
+#define PULL_LEDGER "pulled" /* on the workstation */
 
 struct entry {
     const char *path;

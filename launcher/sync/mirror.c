@@ -11,8 +11,6 @@
 #include "base/file.h"
 #include "launcher/sync/tree.h"
 
-#define LEDGER "synced"
-
 enum {
     TURN_MS = 3600000, /* behind other nodes that share this disk */
     LEAVING_MS = 3000, /* for the agent of a job that has just ended */
@@ -107,7 +105,7 @@ static void plan_offered(struct mirror *mirror, int index)
 
 static int plan(struct mirror *mirror, struct error *error)
 {
-    ledger_load(mirror->folder, LEDGER, &mirror->ledger);
+    ledger_load(mirror->folder, SYNC_LEDGER, &mirror->ledger);
     mirror->wanted = xcalloc((size_t)mirror->offered.count + 1, 1);
     for (int i = 0; i < mirror->offered.count; i++) {
         if (!entry_path_is_plain(mirror->offered.items[i].path))
@@ -188,7 +186,7 @@ static int save_intent(const struct mirror *mirror, struct error *error)
     for (int i = 0; i < mirror->offered.count; i++)
         if (mirror->wanted[i])
             entries_add(&both, &mirror->offered.items[i]);
-    int result = ledger_save(mirror->folder, LEDGER, &both, error);
+    int result = ledger_save(mirror->folder, SYNC_LEDGER, &both, error);
     entries_free(&both);
     return result;
 }
@@ -209,7 +207,7 @@ static int carry_out(struct mirror *mirror, int use_lock, struct error *error)
     if (receive_wanted(mirror, error) < 0)
         return -1;
     bool has_changed = mirror->wanted_count || mirror->ours.count != mirror->ledger.count;
-    return has_changed ? ledger_save(mirror->folder, LEDGER, &mirror->ours, error) : 0;
+    return has_changed ? ledger_save(mirror->folder, SYNC_LEDGER, &mirror->ours, error) : 0;
 }
 
 static int report(const struct mirror *mirror, struct error *error)

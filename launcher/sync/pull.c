@@ -84,7 +84,9 @@ static bool is_wanted(struct pull *pull, const struct entry *entry, const char *
     place_inspect(place, entry->path, &found);
     place_close(&place);
     stream_keep_alive(pull->stream);
-    bool is_here = found.presence == PRESENCE_FILE && entry_same_stamp(&found.entry, entry);
+    /* The user may have edited it since this very version was pulled. */
+    bool is_here = found.presence == PRESENCE_FILE &&
+                   (entry_same_stamp(&found.entry, entry) || ledger_match(&pull->ledger, entry));
     if (is_here)
         entries_add(&pull->supplied, entry);
     return !is_here;

@@ -3,8 +3,6 @@
 
 #include "launcher/sync/stream.h"
 
-#define PULL_LEDGER "pulled"
-
 /* Without "./", doubled slashes and a slash at the end. The caller frees it. */
 char *pull_tidy_path(const char *path);
 

@@ -35,6 +35,19 @@ static int list_folder(const char *folder, struct entries *files, struct strv *f
                : 0;
 }
 
+/* What --sync wrote is no result, and the workstation's own may have been edited since. */
+static void drop_synced(struct entries *files)
+{
+    struct entries synced = {0};
+    int kept = 0;
+    ledger_load(".", SYNC_LEDGER, &synced);
+    for (int i = 0; i < files->count; i++)
+        if (!ledger_match(&synced, &files->items[i]))
+            files->items[kept++] = files->items[i];
+    files->count = kept;
+    entries_free(&synced);
+}
+
 /* The path itself may be a link, and then it stands for its target. */
 static int list_path(struct stream *stream, const char *path, struct entries *files,
                      struct error *error)
@@ -56,6 +69,7 @@ static int list_path(struct stream *stream, const char *path, struct entries *fi
         stream_keep_alive(stream);
     }
     strv_free(&folders);
+    drop_synced(files);
     entries_sort(files);
     return result;
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import DEADLINE, run, wait_until
+from launching import children_of
 from numerics.kit import write_model, write_samples
 from ssh_lab import descendants, peak_memory_kib
 
@@ -58,7 +59,8 @@ def contents(folder):
     return {
         str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.read_text()
         for path in folder.rglob("*")
-        if (path.is_symlink() or path.is_file()) and ".ddlaunch" not in path.relative_to(folder).parts
+        if (path.is_symlink() or path.is_file())
+        and ".ddlaunch" not in path.relative_to(folder).parts
     }
 
 
@@ -69,7 +71,9 @@ def test_the_job_runs_in_a_copy_of_the_directory(project):
     (project.dir / "run.sh").chmod(0o755)
     (project.dir / "link").symlink_to("a b/é\n$(x).txt")
     os.mkfifo(project.dir / "fifo")
-    missing = project.lab.run("env", "-C", HOME / "project", "ddlaunch", "-w", "node[1-2]", "./run.sh", status=125)
+    missing = project.lab.run(
+        "env", "-C", HOME / "project", "ddlaunch", "-w", "node[1-2]", "./run.sh", status=125
+    )
     assert re.search(r"node\[1-2\]: cannot enter .*--sync", missing.stderr)
 
     result = project.launch("./run.sh")
@@ -159,7 +163,9 @@ def test_nodes_that_share_a_disk_get_one_copy(project):
 
 def test_a_running_jobs_code_is_not_changed_under_it(project):
     project.write({"code": "1"})
-    first = project.start("sh", "-c", "echo up; until [ -e stop ]; do sleep 0.05; done", hosts="node1")
+    first = project.start(
+        "sh", "-c", "echo up; until [ -e stop ]; do sleep 0.05; done", hosts="node1"
+    )
     assert first.stdout.readline()
     project.launch("true", hosts="node1")
     project.write({"code": "2"})
@@ -186,7 +192,10 @@ def test_too_much_is_refused_before_any_login(project):
     project.write({"small": "x", "weights/a": ""})
     os.truncate(project.dir / "weights" / "a", 50 * 10**9)
     result = project.launch("true", hosts="node1", status=125)
-    assert "holds 50 GB, and the limit is 1 GB. The largest parts are weights/ (50 GB)" in result.stderr
+    assert (
+        "holds 50 GB, and the limit is 1 GB. The largest parts are weights/ (50 GB)"
+        in result.stderr
+    )
     assert not (project.lab.cluster.home("node1") / ".ddlaunch").exists()
     os.truncate(project.dir / "weights" / "a", 2000)
     project.launch("--sync-limit", "2k", "true", hosts="node1", status=125)
@@ -214,9 +223,15 @@ def test_the_flags_need_hosts(flag):
 def test_pull_merges_the_nodes_files_and_the_lowest_rank_wins(project):
     script = """mkdir -p out/deep; echo $RANK | tee out/deep/shard$RANK out/both one.txt
                 ln -s deep out/latest; ln -s /etc out/absolute; ln -s ../.. out/up"""
-    result = project.launch("--pull", "./out/", "--pull", "one.txt", "sh", "-c", script, hosts="node3,node1")
+    result = project.launch(
+        "--pull", "./out/", "--pull", "one.txt", "sh", "-c", script, hosts="node3,node1"
+    )
     shards = {"out/deep/shard0": "0\n", "out/deep/shard1": "1\n"}
-    assert contents(project.dir) == shards | {"out/both": "0\n", "one.txt": "0\n", "out/latest": "deep"}
+    assert contents(project.dir) == shards | {
+        "out/both": "0\n",
+        "one.txt": "0\n",
+        "out/latest": "deep",
+    }
     assert "links that may lead elsewhere: out/absolute, out/up" in result.stderr
 
     again = project.launch("--pull", "out", "true", hosts="node3,node1").stderr
@@ -224,7 +239,9 @@ def test_pull_merges_the_nodes_files_and_the_lowest_rank_wins(project):
 
 
 def test_pull_replaces_only_what_it_wrote_itself(project):
-    project.write({".gitignore": "out\n", "out/model": "precious", "out/same": "1", "out/notes": "n"})
+    project.write(
+        {".gitignore": "out\n", "out/model": "precious", "out/same": "1", "out/notes": "n"}
+    )
     script = "mkdir -p out; printf 1 >out/same; printf $0 | tee out/model out/log >out/edited"
     result = project.launch("--pull", "out", "sh", "-c", script, "first")
     assert "kept as out/model.~1~\n" in result.stderr
@@ -234,8 +251,31 @@ def test_pull_replaces_only_what_it_wrote_itself(project):
     expected |= {"model.~1~": "precious", "model.~2~": "first", "edited.~1~": "by me"}
     assert contents(project.dir / "out") == expected
 
-    project.launch("--pull", "out", "sh", "-c", "printf stale >out/log; touch -d 2001-01-01 out/log")
+    project.launch(
+        "--pull", "out", "sh", "-c", "printf stale >out/log; touch -d 2001-01-01 out/log"
+    )
     assert contents(project.dir / "out") == expected | {"log": "stale", "log.~1~": "second"}
+
+
+def test_pulling_everything_leaves_what_was_edited_here_meanwhile(project):
+    project.write({"code": "1", "dropped": "1"})
+    script = "echo up; read go; [ -e result ] || echo raw >result"
+    command = project.command("--pull", ".", "sh", "-c", script, hosts="node1")
+    job = project.lab.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert job.stdout.readline()
+    project.write({"code": "edited"})
+    (project.dir / "dropped").unlink()
+    job.stdin.close()
+    assert job.wait(DEADLINE) == 0
+    assert contents(project.dir) == {"code": "edited", "result": "raw\n"}
+
+    project.write({"result": "annotated", ".gitignore": "result\n"})
+    project.launch("--pull", ".", "true", hosts="node1")
+    assert contents(project.dir) == {
+        "code": "edited",
+        "result": "annotated",
+        ".gitignore": "result\n",
+    }
 
 
 def test_pull_does_not_write_through_a_link_here_and_brings_the_rest(project):
@@ -279,16 +319,33 @@ def test_pull_follows_the_loss_of_a_nodes_agent(project):
     assert contents(project.dir) == {"shard0": "0\n", "shard1": "1\n"}
 
 
+def start_large_pull(project):
+    """Returns once a part of the file has arrived."""
+    script = "mkdir out; echo 1 >out/a; truncate -s 2G out/big"
+    job = project.start("--pull", "out", "sh", "-c", script, hosts="node1")
+    wait_until(lambda: (project.dir / "out" / "a").exists())
+    wait_until(lambda: any(part.stat().st_size > 60e6 for part in project.dir.glob("out/.*.part")))
+    return job
+
+
 def test_a_large_pull_takes_little_memory_and_can_be_interrupted(project):
-    job = project.start("--pull", "out", "sh", "-c", "mkdir out; truncate -s 2G out/big", hosts="node1")
-    parts = lambda: list(project.dir.glob("out/.*.part"))  # noqa: E731
-    wait_until(lambda: any(path.stat().st_size > 60e6 for path in parts()))
+    job = start_large_pull(project)
     assert max(map(peak_memory_kib, descendants(job.pid))) < 30_000
     job.send_signal(signal.SIGINT)
     assert "--pull was interrupted" in job.communicate(timeout=DEADLINE)[1]
     assert job.returncode == 125
-    wait_until(lambda: not parts())
-    assert not (project.dir / "out" / "big").exists()
+    wait_until(lambda: os.listdir(project.dir / "out") == ["a"], "the part to be removed")
+
+
+def test_a_pull_that_loses_its_connection_logs_in_again(project):
+    job = start_large_pull(project)
+    (project.on("node1") / "out" / "big").unlink()
+    (project.on("node1") / "out" / "big").write_text("2")
+    pids = run("ip", "netns", "pids", f"{project.lab.cluster.prefix}-node1").stdout.split()
+    (guard,) = [pid for pid in pids if run("ps", "-ocomm=", pid, status=None).stdout == "ddguard\n"]
+    os.kill(*children_of(guard), signal.SIGKILL)
+    assert job.wait(DEADLINE) == 0
+    assert contents(project.dir / "out") == {"a": "1\n", "big": "2"}
 
 
 @pytest.mark.skipif(not shutil.which("ddtrain"), reason="built without the trainer")
