@@ -10,6 +10,8 @@
 #include "launcher/core/streams.h"
 #include "launcher/os/lines.h"
 
+enum { ERROR_LIMIT_BYTES = 1 << 20 };
+
 struct log_filter {
     const struct strv *wanted;
     struct lines lines;
@@ -53,15 +55,33 @@ char *log_folders_make_rank(const char *root, int attempt, int local_rank)
     return folder;
 }
 
-struct log_filter *log_filter_create(const struct job *job, const char *rank_folder, int local_rank,
-                                     int stream)
+void log_folders_pass_on_error(const char *rank_folder, const char *path)
+{
+    if (!rank_folder || !path || !*path)
+        return;
+    char *source = xasprintf("%s/error.json", rank_folder);
+    struct buffer record = {0};
+    struct error unused;
+    int fd = file_read(source, ERROR_LIMIT_BYTES, &record, &unused) == 0
+                 ? open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_CLOEXEC, 0666)
+                 : -1;
+    if (fd >= 0)
+        file_write_all(fd, record.data, record.length);
+    file_close(&fd);
+    buffer_free(&record);
+    free(source);
+}
+
+struct log_filter *log_filter_create(const struct job *job, const char *rank_folder, int rank,
+                                     int local_rank, int stream)
 {
     const struct strv *wanted = stream == 1 ? &job->stdout_filters : &job->stderr_filters;
-    if (!wanted->count || !rank_folder || !streams_is_teed(job, local_rank, stream))
+    if (!wanted->count || !rank_folder || !streams_is_teed(job, local_rank, stream) ||
+        !streams_is_shown(job, local_rank, stream))
         return NULL;
     struct log_filter *filter = xcalloc(1, sizeof *filter);
     char *path = xasprintf("%s/../filtered_%s.log", rank_folder, stream == 1 ? "stdout" : "stderr");
-    char *label = xasprintf("[%s%d]:", job->role, local_rank);
+    char *label = streams_tee_prefix(job, rank, local_rank);
     filter->wanted = wanted;
     filter->fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     lines_init(&filter->lines, label, LINES_VERBATIM);

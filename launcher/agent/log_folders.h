@@ -11,9 +11,13 @@ bool log_folders_are_users(const struct job *job);
 int log_folders_make_root(const struct job *job, char **root, struct error *error);
 char *log_folders_make_rank(const char *root, int attempt, int local_rank);
 
+/* Whoever starts the launcher may name a file for the first failure's @record, as for torchrun. A
+ * `rank_folder` of NULL, or one without an error.json, writes nothing. */
+void log_folders_pass_on_error(const char *rank_folder, const char *path);
+
 /* Copies a teed stream's matching lines to attempt_N/filtered_stdout.log. NULL if there are no
  * filters; the other calls accept that. */
-struct log_filter *log_filter_create(const struct job *job, const char *rank_folder, int local_rank,
-                                     int stream);
+struct log_filter *log_filter_create(const struct job *job, const char *rank_folder, int rank,
+                                     int local_rank, int stream);
 void log_filter_feed(struct log_filter *filter, const void *bytes, size_t length);
 void log_filter_destroy(struct log_filter *filter);

@@ -225,7 +225,8 @@ static int open_stream(struct rank_output *rank, int number)
                               .allowed_lead = LEAD_BYTES};
     logfile_open(&stream->log, rank->folder ? xasprintf("%s/%s.log", rank->folder, name) : NULL,
                  log_folders_are_users(output->job) ? 0 : LOGFILE_CAP_BYTES);
-    stream->filter = log_filter_create(output->job, rank->folder, rank->local_rank, number);
+    stream->filter =
+        log_filter_create(output->job, rank->folder, rank->rank, rank->local_rank, number);
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)
         return -1;

@@ -195,11 +195,27 @@ static int choose_gpus(struct prepared *node, struct error *error)
     return 0;
 }
 
+static int check_virtual_ranks(const struct prepared *node, struct error *error)
+{
+    const char *visible = strv_getenv(&node->env, "CUDA_VISIBLE_DEVICES");
+    struct strv gpus = {0};
+    strv_split(&gpus, visible ? visible : "", ", ");
+    bool is_short =
+        node->job->has_virtual_local_rank && gpus.count && gpus.count < (size_t)node->info.slots;
+    strv_free(&gpus);
+    return is_short ? error_set(error,
+                                "--virtual-local-rank needs a GPU for each of %d ranks, and "
+                                "CUDA_VISIBLE_DEVICES is %s",
+                                node->info.slots, visible)
+                    : 0;
+}
+
 static int inspect(struct prepared *node, struct error *error)
 {
     const struct job *job = node->job;
     read_nccl_conf(node);
     if (choose_gpus(node, error) < 0 || (node->info.slots = count_slots(node, error)) < 0 ||
+        check_virtual_ranks(node, error) < 0 ||
         program_resolve(job, &node->env, &node->program, error) < 0 ||
         interfaces_discover(&node->info, &node->arena, error) < 0 ||
         apply_interface_settings(node, error) < 0)

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "launcher/core/template.h"
 #include "launcher/os/process.h"
 
 enum { SCRIPT_LIMIT_BYTES = 16 << 20, HEAD_BYTES = 256 };
@@ -108,14 +109,9 @@ int program_resolve(const struct job *job, const struct strv *env, struct progra
 void program_arguments(const struct program *program, const struct job *job, int local_rank,
                        struct strv *argv)
 {
-    static const char MACRO[] = "${local_rank}";
-    for (size_t i = 0; i < program->argv.count; i++) {
-        struct buffer text = {0};
-        const char *rest = program->argv.items[i];
-        for (const char *at; job->replaces_macros && (at = strstr(rest, MACRO));
-             rest = at + strlen(MACRO))
-            buffer_printf(&text, "%.*s%d", (int)(at - rest), rest, local_rank);
-        buffer_add_text(&text, rest);
-        strv_take(argv, buffer_take(&text));
-    }
+    char *number = xasprintf("%d", local_rank);
+    const struct template_value macro = {"local_rank", number};
+    for (size_t i = 0; i < program->argv.count; i++)
+        strv_take(argv, template_expand(program->argv.items[i], &macro, job->replaces_macros));
+    free(number);
 }

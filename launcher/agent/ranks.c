@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "launcher/agent/descendants.h"
+#include "launcher/agent/log_folders.h"
 #include "launcher/core/dry_run.h"
 #include "launcher/core/rank_env.h"
 #include "launcher/node/binding.h"
@@ -43,6 +44,7 @@ struct ranks {
     int count, running;
     bool is_active;
     int64_t oom_kills;
+    char *failed_folder; /* of the first rank here to fail by itself, in this attempt */
 
     struct timer *sweep;
     int stop_signal; /* 0 while they may run */
@@ -221,6 +223,9 @@ static void report_exit(struct rank *rank, int wait_status)
         timer_once(ranks->sweep, 0);
     exit.out_of_memory = was_out_of_memory(ranks, &exit);
     output_testify(rank->output, ranks->stop_signal ? ranks->stopped_ms : 0, &exit, &arena);
+    if (wait_status && !ranks->failed_folder && exit.log_path &&
+        (!exit.was_told_to_stop || exit.was_failing))
+        ranks->failed_folder = xstrdup(exit.log_path);
     ranks->handlers->exited(ranks->context, &exit);
     arena_free(&arena);
 }
@@ -308,6 +313,8 @@ void ranks_start(struct ranks *ranks, const struct placement *placement)
     ranks->is_active = true;
     ranks->stop_signal = 0;
     ranks->said_slow = false;
+    free(ranks->failed_folder);
+    ranks->failed_folder = NULL;
     ranks->oom_kills = oom_kill_count();
     buffer_free(&ranks->signalled);
     monitor_begin_attempt(ranks->monitor, placement);
@@ -363,6 +370,9 @@ void ranks_destroy(struct ranks *ranks)
         return;
     for (int i = 0; i < ranks->count; i++)
         free(ranks->items[i].start_failure);
+    log_folders_pass_on_error(ranks->failed_folder,
+                              strv_getenv(&ranks->node->env, "TORCHELASTIC_ERROR_FILE"));
+    free(ranks->failed_folder);
     binding_destroy(ranks->binding);
     timer_free(ranks->sweep);
     timer_free(ranks->hold);

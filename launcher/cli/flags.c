@@ -83,6 +83,8 @@ const char *flags_name(enum flag flag)
 static int find_long(const char *name, struct error *error)
 {
     int found = -1;
+    if (strcmp(name, "h") == 0)
+        return FLAG_HELP;
     for (int flag = 0; flag < FLAG_COUNT; flag++)
         if (strcmp(FLAGS[flag].name, name) == 0)
             return flag;

@@ -128,9 +128,7 @@ static int set_logs(const struct flags *flags, struct launch *launch, struct err
         return error_prefix(error, "--local-ranks-filter");
     split_filters(flags_get(flags, FLAG_STDOUT_FILTERS), &job->stdout_filters);
     split_filters(flags_get(flags, FLAG_STDERR_FILTERS), &job->stderr_filters);
-    launch->tee_prefix = getenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
-    if (!launch->tee_prefix)
-        launch->tee_prefix = "[${role_name}${local_rank}]:";
+    job->tee_prefix = getenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
     return 0;
 }
 
@@ -161,6 +159,25 @@ static int check_choice(const struct flags *flags, enum flag flag, const char *c
                                 flags_name(flag), value, choices);
 }
 
+/* ddlaunch always handles these, and no others. */
+static int check_signals(const char *list, struct error *error)
+{
+    struct strv known = {0}, wanted = {0};
+    int result = 0;
+    strv_split(&known, "SIGTERM SIGINT SIGHUP SIGQUIT SIGUSR1 SIGUSR2", " ");
+    strv_split(&wanted, list, ", ");
+    for (size_t i = 0; i < wanted.count && result == 0; i++)
+        if (!strv_contains(&known, wanted.items[i]))
+            result =
+                error_set(error,
+                          "--signals-to-handle %s is not supported; ddlaunch stops the job on "
+                          "SIGTERM, SIGINT, SIGHUP and SIGQUIT, and passes on SIGUSR1 and SIGUSR2",
+                          wanted.items[i]);
+    strv_free(&known);
+    strv_free(&wanted);
+    return result;
+}
+
 /* Exits are seen at once, and ranks are always new processes, so some of these have nothing to do.
  */
 static int check_choices(const struct flags *flags, struct job *job, struct error *error)
@@ -182,7 +199,12 @@ static int check_choices(const struct flags *flags, struct job *job, struct erro
     job->handled_signals = flags_get(flags, FLAG_SIGNALS_TO_HANDLE);
     if (!job->handled_signals)
         job->handled_signals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
-    return 0;
+    const char *timer = getenv("TORCHELASTIC_ENABLE_FILE_TIMER");
+    if (timer && strcmp(timer, "1") == 0)
+        return error_set(
+            error,
+            "TORCHELASTIC_ENABLE_FILE_TIMER is not supported: nothing would watch the timers");
+    return check_signals(job->handled_signals, error);
 }
 
 static int set_watch(const struct flags *flags, struct job *job, struct error *error)

@@ -1,6 +1,7 @@
 /* A launch in torchrun's way: on this machine, alone or with a command on each of the others. */
 #include "launcher/cli/settings.h"
 
+#include <fnmatch.h>
 #include <ifaddrs.h>
 #include <netdb.h>
 #include <sodium.h>
@@ -14,23 +15,40 @@
 
 enum { STATIC_PORT = 29500, C10D_PORT = 29400, STATIC_JOIN_MS = 900000, LOOKUP_PAUSE_US = 500000 };
 
-static int apply_conf(struct launch *launch, const char *key, const char *value,
-                      struct error *error)
+/* torchrun gives a node up after this many missed keep-alives. */
+struct keep_alive {
+    int64_t interval_ms, attempts;
+    bool is_given;
+};
+
+static int parse_is_host(struct launch *launch, const char *value, struct error *error)
 {
-    /* Our link has its own pace, and needs no word on these. */
-    static const char *const needless[] = {
-        "read_timeout", "close_timeout",          "heartbeat_timeout", "keep_alive_interval",
-        "store_type",   "keep_alive_max_attempt", "use_libuv",         "rank"};
+    bool is_host = fnmatch("@(1|t|true|y|yes)", value, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    launch->host_is_given = true;
+    launch->rendezvous.role = is_host ? DIAL_SELF : DIAL_OTHER;
+    return is_host || fnmatch("@(0|f|false|n|no)", value, FNM_EXTMATCH | FNM_CASEFOLD) == 0
+               ? 0
+               : error_set(error, "'%s' is neither true nor false", value);
+}
+
+static int apply_conf(struct launch *launch, struct keep_alive *keep_alive, const char *key,
+                      const char *value, struct error *error)
+{
+    /* These tune torchrun's use of its store, which our link does without. */
+    static const char *const needless[] = {"read_timeout", "close_timeout", "heartbeat_timeout",
+                                           "store_type", "use_libuv"};
     struct policy *policy = &launch->job.policy;
+    keep_alive->is_given |= text_starts_with(key, "keep_alive_");
     if (strcmp(key, "join_timeout") == 0 || strcmp(key, "timeout") == 0)
         return number_parse_duration_ms(value, &policy->join_timeout_ms, error);
     if (strcmp(key, "last_call_timeout") == 0)
         return number_parse_duration_ms(value, &policy->last_call_ms, error);
-    if (strcmp(key, "is_host") == 0) {
-        launch->host_is_given = true;
-        launch->rendezvous.role = *value && strchr("1tTyY", *value) ? DIAL_SELF : DIAL_OTHER;
-        return 0;
-    }
+    if (strcmp(key, "keep_alive_interval") == 0)
+        return number_parse_duration_ms(value, &keep_alive->interval_ms, error);
+    if (strcmp(key, "keep_alive_max_attempt") == 0)
+        return number_parse_int(value, 1, UINT16_MAX, &keep_alive->attempts, error);
+    if (strcmp(key, "is_host") == 0)
+        return parse_is_host(launch, value, error);
     if (strcmp(key, "store_type") == 0 && strcmp(value, "tcp") != 0)
         return error_set(error, "only tcp is supported");
     for (size_t i = 0; i < COUNT_OF(needless); i++)
@@ -42,15 +60,22 @@ static int apply_conf(struct launch *launch, const char *key, const char *value,
 int settings_rendezvous_conf(const struct flags *flags, struct launch *launch, struct error *error)
 {
     const char *conf = flags_get(flags, FLAG_RDZV_CONF);
+    struct keep_alive keep_alive = {.interval_ms = 5000, .attempts = 3};
     struct strv items = {0};
-    strv_split(&items, conf ? conf : "", ", ");
+    strv_split(&items, conf ? conf : "", ",");
     int result = 0;
     for (size_t i = 0; i < items.count && result == 0; i++) {
-        char *value = items.items[i];
-        const char *key = strsep(&value, "=");
-        if (apply_conf(launch, key, value ? value : "", error) < 0)
-            result = error_prefix(error, "--rdzv-conf %s", key);
+        struct strv words = {0};
+        strv_split(&words, items.items[i], "= ");
+        if (words.count && words.count != 2)
+            result = error_set(error, "--rdzv-conf takes KEY=VALUE, not '%s'", items.items[i]);
+        else if (words.count &&
+                 apply_conf(launch, &keep_alive, words.items[0], words.items[1], error) < 0)
+            result = error_prefix(error, "--rdzv-conf %s", words.items[0]);
+        strv_free(&words);
     }
+    if (keep_alive.is_given && !flags_get(flags, FLAG_NODE_TIMEOUT))
+        launch->job.policy.node_timeout_ms = keep_alive.interval_ms * keep_alive.attempts;
     strv_free(&items);
     return result;
 }
@@ -170,6 +195,16 @@ static int describe_machine(const struct flags *flags, struct launch *launch, st
     return 0;
 }
 
+/* Scripts often pass the flags of both backends, and torchrun takes that with a warning. */
+static void warn_of_static_flags(const struct flags *flags)
+{
+    static const enum flag of_static[] = {FLAG_NODE_RANK, FLAG_MASTER_ADDR, FLAG_MASTER_PORT};
+    for (size_t i = 0; i < COUNT_OF(of_static); i++)
+        if (flags_get(flags, of_static[i]))
+            fprintf(stderr, "ddlaunch: --%s has no effect with the c10d backend, as in torchrun\n",
+                    flags_name(of_static[i]));
+}
+
 int settings_rendezvous(const struct flags *flags, struct launch *launch, struct error *error)
 {
     static const enum flag need_hosts[] = {FLAG_EXCLUDE_HOSTS, FLAG_INCLUDE, FLAG_EXCLUDE,
@@ -195,6 +230,8 @@ int settings_rendezvous(const struct flags *flags, struct launch *launch, struct
     job->run_id = flags_get(flags, FLAG_RDZV_ID);
     if (is_static)
         job->policy.join_timeout_ms = STATIC_JOIN_MS;
+    else
+        warn_of_static_flags(flags);
     if (describe_machine(flags, launch, error) < 0 ||
         settings_node_range(flags, &job->policy, error) < 0 ||
         settings_rendezvous_conf(flags, launch, error) < 0 ||

@@ -39,6 +39,7 @@ static void code_torchrun_settings(struct codec *codec, struct job *job)
     codec_text(codec, &job->redirects);
     codec_text(codec, &job->tee);
     codec_text(codec, &job->shown_ranks);
+    codec_text(codec, &job->tee_prefix);
     codec_strv(codec, &job->stdout_filters);
     codec_strv(codec, &job->stderr_filters);
     codec_text(codec, &job->numa_binding);

@@ -58,6 +58,7 @@ struct job {
     const char *role;
     const char *log_dir;
     const char *redirects, *tee, *shown_ranks; /* in torchrun's syntax */
+    const char *tee_prefix;
     struct strv stdout_filters, stderr_filters;
     const char *numa_binding;
     const char *handled_signals;

@@ -19,6 +19,7 @@ launcher_core_libcore_la_SOURCES = \
 	launcher/core/scene.c launcher/core/scene.h \
 	launcher/core/stragglers.c launcher/core/stragglers.h \
 	launcher/core/streams.c launcher/core/streams.h \
+	launcher/core/template.c launcher/core/template.h \
 	launcher/core/verdict.c launcher/core/verdict.h \
 	launcher/core/watch.c launcher/core/watch.h
 

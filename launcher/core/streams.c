@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/number.h"
+#include "launcher/core/template.h"
 
 int streams_named(const char *setting, int local_rank, struct error *error)
 {
@@ -53,4 +54,17 @@ bool streams_is_shown(const struct job *job, int local_rank, int stream)
     return streams_rank_is_listed(job->shown_ranks, local_rank, &unused) &&
            (streams_is_teed(job, local_rank, stream) ||
             !(streams_named(job->redirects, local_rank, &unused) & stream));
+}
+
+char *streams_tee_prefix(const struct job *job, int rank, int local_rank)
+{
+    struct arena arena = {0};
+    const struct template_value values[] = {{"role_name", job->role},
+                                            {"rank", arena_printf(&arena, "%d", rank)},
+                                            {"local_rank", arena_printf(&arena, "%d", local_rank)}};
+    bool is_given = job->tee_prefix && *job->tee_prefix;
+    char *prefix = template_expand(
+        is_given ? job->tee_prefix : "[${role_name}${local_rank}]:", values, COUNT_OF(values));
+    arena_free(&arena);
+    return prefix;
 }

@@ -119,30 +119,11 @@ static void close_stream(struct console *console, struct stream **slot)
     *slot = NULL;
 }
 
-static char *expand_tee_prefix(const struct launch *launch, const struct channel_message *output)
-{
-    struct buffer label = {0};
-    for (const char *next = launch->tee_prefix; *next;) {
-        const char *before = next;
-        if (text_starts_with(next, "${role_name}"))
-            buffer_add_text(&label, launch->job.role);
-        else if (text_starts_with(next, "${local_rank}"))
-            buffer_printf(&label, "%d", output->local_rank);
-        else if (text_starts_with(next, "${rank}"))
-            buffer_printf(&label, "%d", output->number);
-        else
-            buffer_add(&label, next++, 1);
-        if (next == before)
-            next = strchr(next, '}') + 1;
-    }
-    return buffer_take(&label);
-}
-
 static char *make_label(const struct launch *launch, size_t host, int world_size,
                         const struct channel_message *output)
 {
     if (launch->acts_as_torchrun && streams_is_teed(&launch->job, output->local_rank, output->code))
-        return expand_tee_prefix(launch, output);
+        return streams_tee_prefix(&launch->job, output->number, output->local_rank);
     if (launch->acts_as_torchrun && (output->code == 1 || world_size == 1))
         return xstrdup("");
     return xasprintf("[%s:%d] ", launch->hosts.items[host].name, output->number);

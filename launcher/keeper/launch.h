@@ -22,7 +22,6 @@ struct launch {
     /* torchrun's manners: stdout has no labels, and ranks get the very signal that stops the job.
      */
     bool acts_as_torchrun;
-    const char *tee_prefix;
     bool stdout_is_terminal;
 
     /* For a job whose keeper was lost: its record's folder, and each host's name for ATTACH. */
