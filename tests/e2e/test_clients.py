@@ -18,7 +18,7 @@ def work(local):
         value = torch.tensor([10 ** rank])
         dist.all_reduce(value, group=group)
         sums.append(value.item())
-    print(f"result {rank} {sums}")
+    print(f"result {rank} {sums}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
     os._exit(0)
