@@ -6,6 +6,8 @@ from wan import kit
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # For sanitized builds: the leak checker crashes on thread-local storage in loaded modules.
+    monkeypatch.setenv("ASAN_OPTIONS", "intercept_tls_get_addr=0:exitcode=99")
 
 
 @pytest.fixture(scope="session")
