@@ -4,7 +4,7 @@ import re
 
 from ssh_lab import environment
 
-# Each script ends with os._exit, since Gloo's threads can abort an interpreter that is closing down.
+# Each script ends with os._exit, since Gloo's threads can abort an interpreter as it closes.
 SPAWNING = """
 import os, torch, torch.distributed as dist, torch.multiprocessing as mp
 

@@ -319,6 +319,29 @@ def test_pull_follows_the_loss_of_a_nodes_agent(project):
     assert contents(project.dir) == {"shard0": "0\n", "shard1": "1\n"}
 
 
+def test_a_detached_job_is_pulled_by_the_time_that_stop_returns(project):
+    script = "trap 'echo saved >ckpt; exit' TERM; touch up; while :; do sleep 0.05; done"
+    project.launch("--detach", "--name=d", "--pull=ckpt", "sh", "-c", script, hosts="node1")
+    wait_until((project.on("node1") / "up").exists)
+    project.lab.run("ddlaunch", "stop", "d")
+    assert (project.dir / "ckpt").read_text() == "saved\n"
+
+
+def test_pull_on_a_shared_disk_changes_nothing(cluster):
+    result = cluster.run("ddlaunch", "-w", "node[1-2]", "--pull=out", "sh", "-c", "echo 1 >out")
+    assert (result.stderr, os.listdir(cluster.workdir)) == ("", ["out"])
+
+
+def test_the_other_nodes_are_pulled_when_rank_0s_is_out_of_reach(project):
+    flags = ["--node-timeout=1", "--connect-timeout=2", "--pull=out"]
+    job = project.start(*flags, "sh", "-c", "echo $RANK >out; echo up; exec sleep 600")
+    assert all(job.stdout.readline() for _ in "12")
+    project.lab.callback(project.lab.cluster.heal, "node1")
+    project.lab.cluster.cut("node1")
+    assert "node1: --pull: " in job.communicate(timeout=DEADLINE)[1]
+    assert (job.returncode, (project.dir / "out").read_text()) == (125, "1\n")
+
+
 def start_large_pull(project):
     """Returns once a part of the file has arrived."""
     script = "mkdir out; echo 1 >out/a; truncate -s 2G out/big"

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ facts = {"env": dict(os.environ), "argv": sys.orig_argv[1:], "cwd": os.getcwd()}
 open(f"{os.environ['OUT']}/{os.environ['RANK']}.json", "w").write(json.dumps(facts))
 """
 CHATTER = 'for s in 1 2; do echo "loss $RANK" >&$s; echo "a,b $RANK" >&$s; echo other >&$s; done'
-OUR_OWN = r"DDLAUNCH_\w+|(NCCL|GLOO)_SOCKET_IFNAME|NCCL_RAS_ADDR|PWD"
+OUR_OWN = r"DDLAUNCH_\w+|(NCCL|GLOO)_SOCKET_IFNAME|NCCL_RAS_ADDR|PWD|PYTHONPATH"
 # Each launcher chooses these, and torchrun's own imports leak some.
 CHOSEN = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "OUT"]
 LEAKED = r"KMP_\w+|TORCHINDUCTOR_\w+|CUDA_MODULE_LOADING"
@@ -59,9 +60,9 @@ def reports(out):
     ("arguments", "variables", "ranks"),
     [
         (
-            "--nproc_per=2 --max_rest 3 --rol trainer --rdzv-backend c10d --rdzv_endpoint localhost:0 "
-            "--rdzv-id job7 --signals-to-handle SIGTERM,SIGUSR1 report.py --nnodes 9 -m "
-            "${local_rank} x$local_rank/ $local_ranks ${rank}",
+            "--nproc_per=2 --max_rest 3 --rol trainer --rdzv-backend c10d "
+            "--rdzv_endpoint localhost:0 --rdzv-id job7 --signals-to-handle SIGTERM,SIGUSR1 "
+            "report.py --nnodes 9 -m ${local_rank} x$local_rank/ $local_ranks ${rank}",
             {"PET_MAX_RESTARTS": "5"},
             2,
         ),
@@ -91,6 +92,24 @@ def test_ranks_get_torchruns_command_and_environment(cluster, arguments, variabl
     (cluster.workdir / "report.py").write_text(REPORT)
     ours, theirs = (reports(out) for _, out in run_both(cluster, *arguments.split(), **variables))
     assert len(ours) == ranks and ours == theirs
+
+
+def test_a_command_on_each_node_gives_torchruns_ranks(own_cluster):
+    cluster, seen = own_cluster, []
+    (cluster.workdir / "report.py").write_text(REPORT)
+    for launcher in ("ddlaunch", "torchrun"):
+        out = cluster.workdir / launcher
+        out.mkdir()
+
+        def on_node(k, launcher=launcher, out=out):
+            flags = f"--nnodes 2 --node-rank {k} --nproc-per-node {k + 1} --master-addr 10.71.1.1"
+            settings = ["-C", cluster.workdir, f"OUT={out}", "TMPDIR=/tmp"]
+            cluster.on(f"node{k + 1}", "env", *settings, launcher, *flags.split(), "report.py")
+
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(on_node, (0, 1)))
+        seen.append(reports(out))
+    assert len(seen[0]) == 3 and seen[0] == seen[1]
 
 
 def test_the_defaults_are_one_rank_under_python_with_bare_output(cluster):
@@ -272,7 +291,8 @@ def test_breakpoint_works_in_rank_0(request, tmp_path, flags):
     cluster = request.getfixturevalue("cluster") if "-w" in flags else None
     folder = cluster.workdir if cluster else tmp_path
     (folder / "debug.py").write_text(
-        "import os\nloss = 1234\nif os.environ['RANK'] == '0':\n    breakpoint()\n    print('now', loss)\n"
+        "import os\nloss = 1234\nif os.environ['RANK'] == '0':\n"
+        "    breakpoint()\n    print('now', loss)\n"
     )
     command = ["ddlaunch", *flags, "debug.py"]
     terminal = Terminal(cluster.command(*command) if cluster else command, cwd=folder)
