@@ -84,7 +84,7 @@ static int check_size(const struct entries *files, int64_t limit_bytes, struct e
 /* Not /tmp, which may be memory. */
 static int open_copy(struct error *error)
 {
-    const char *folder = getenv("TMPDIR") && *getenv("TMPDIR") ? getenv("TMPDIR") : "/var/tmp";
+    const char *chosen = getenv("TMPDIR"), *folder = chosen && *chosen ? chosen : "/var/tmp";
     char *path = xasprintf("%s/ddlaunch-snapshot-XXXXXX", folder);
     int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0)
