@@ -5,9 +5,11 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "launcher/agent/container.h"
 #include "launcher/agent/descendants.h"
 #include "launcher/agent/membership.h"
 #include "launcher/agent/ranks.h"
+#include "launcher/agent/surroundings.h"
 #include "rendezvous/timer.h"
 
 enum { FAREWELL_MS = 1000, FAREWELL_POLL_MS = 1 };
@@ -25,6 +27,7 @@ struct agent {
     struct input *input;
     struct monitor *monitor;
     struct ranks *ranks;
+    struct container *container; /* with --image, in place of the four above */
 
     /* The outcome that we give ourselves, once our ranks are gone, if the coordinator gives none.
      */
@@ -208,6 +211,7 @@ static int open_for_work(struct agent *agent, struct error *error)
     if (!agent->output ||
         !(agent->membership = membership_create(&agent->node, &membership_handlers, agent, error)))
         return -1;
+    surroundings_check(&agent->node);
     agent->input = input_create(agent->base, agent->session);
     session_send(
         agent->session,
@@ -221,11 +225,20 @@ static int open_for_work(struct agent *agent, struct error *error)
     return 0;
 }
 
+static void container_ended_cb(void *context, const struct channel_message *outcome)
+{
+    struct agent *agent = context;
+    agent->is_stuck = outcome->number;
+    set_outcome(agent, outcome->type, outcome->code, outcome->text);
+}
+
 static void prepared_cb(void *context, const char *failure)
 {
     struct agent *agent = context;
     struct error error;
-    if (!agent->has_outcome && (failure || open_for_work(agent, &error) < 0))
+    if (!agent->has_outcome && !failure && *agent->job.image)
+        agent->container = container_start(&agent->node, container_ended_cb, agent);
+    else if (!agent->has_outcome && (failure || open_for_work(agent, &error) < 0))
         set_outcome(agent, CHANNEL_FAILED, EXIT_OWN_FAILURE, failure ? failure : error.text);
 }
 
@@ -237,7 +250,12 @@ static void message_cb(void *context, const struct channel_message *message)
         agent->job = channel_copy(message, &agent->arena).job;
         prepare_node(&agent->node, agent->children, agent->session, &agent->job, prepared_cb,
                      agent);
+    } else if (container_is_up(agent->container)) {
+        agent->was_dialled |= message->type == CHANNEL_DIAL;
+        container_send(agent->container, message);
     } else if (message->type == CHANNEL_STOP) {
+        container_destroy(agent->container); /* which may be pulling its image */
+        agent->container = NULL;
         quit(agent,
              agent->has_job && !agent->job.policy.has_one_launcher &&
                  message->code != EXIT_PREEMPTED,
@@ -264,6 +282,8 @@ static void session_changed_cb(void *context)
     struct agent *agent = context;
     if (agent->output)
         output_pump(agent->output);
+    if (container_is_up(agent->container))
+        container_session_changed(agent->container);
     if (agent->has_outcome || agent->is_quitting)
         check_soon(agent);
 }
@@ -271,9 +291,13 @@ static void session_changed_cb(void *context)
 static void session_closed_cb(void *context)
 {
     struct agent *agent = context;
-    if (!agent->job.outlives_channel || !agent->was_dialled)
-        quit(agent, !agent->job.policy.has_one_launcher, SIGTERM, EXIT_OWN_FAILURE,
-             "ddlaunch is gone");
+    if (agent->job.is_contained) /* whoever could have stopped the container is gone */
+        event_base_loopbreak(agent->base);
+    else if (!agent->job.outlives_channel || !agent->was_dialled)
+        message_cb(agent, &(struct channel_message){.type = CHANNEL_STOP,
+                                                    .number = SIGTERM,
+                                                    .code = EXIT_OWN_FAILURE,
+                                                    .text = "ddlaunch is gone"});
     session_changed_cb(agent);
 }
 
@@ -303,6 +327,8 @@ static void signal_cb(evutil_socket_t number, short what, void *context)
     struct agent *agent = context;
     if (number == AGENT_GUARD_DIED) {
         event_base_loopbreak(agent->base);
+    } else if (container_is_up(agent->container) && number != SIGHUP) {
+        container_signal(agent->container, number);
     } else if (agent->job.is_under_slurm && number != SIGHUP && number != SIGINT) {
         take_slurm_signal(agent, number);
     } else if (number == SIGUSR1 || number == SIGUSR2) {
@@ -316,6 +342,7 @@ static void signal_cb(evutil_socket_t number, short what, void *context)
 
 static void agent_free(struct agent *agent)
 {
+    container_destroy(agent->container);
     ranks_destroy(agent->ranks);
     monitor_destroy(agent->monitor);
     input_destroy(agent->input);

@@ -1,10 +1,13 @@
 pkglibexec_PROGRAMS += launcher/agent/ddagent
 launcher_agent_ddagent_SOURCES = \
 	launcher/agent/agent.c launcher/agent/agent.h \
+	launcher/agent/container.c launcher/agent/container.h \
+	launcher/agent/container_plan.c launcher/agent/container_plan.h \
 	launcher/agent/descendants.c launcher/agent/descendants.h \
 	launcher/agent/door.c launcher/agent/door.h \
 	launcher/agent/handover.c launcher/agent/handover.h \
 	launcher/agent/hook_files.c launcher/agent/hook_files.h \
+	launcher/agent/image.c launcher/agent/image.h \
 	launcher/agent/input.c launcher/agent/input.h \
 	launcher/agent/interfaces.c launcher/agent/interfaces.h \
 	launcher/agent/last_words.c launcher/agent/last_words.h \
@@ -21,8 +24,10 @@ launcher_agent_ddagent_SOURCES = \
 	launcher/agent/service.c launcher/agent/service.h \
 	launcher/agent/session.c launcher/agent/session.h \
 	launcher/agent/setup.c launcher/agent/setup.h \
+	launcher/agent/surroundings.c launcher/agent/surroundings.h \
 	launcher/agent/uplink.c launcher/agent/uplink.h
-launcher_agent_ddagent_LDADD = launcher/sync/libsync.la \
+launcher_agent_ddagent_LDADD = launcher/spawn/liblocal.la \
+	launcher/sync/libsync.la \
 	launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs) $(JANSSON_LIBS)
 
 hook_files = launcher/agent/hook/sitecustomize.py launcher/agent/hook/ddlaunch_hook.py

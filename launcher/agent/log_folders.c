@@ -28,7 +28,7 @@ int log_folders_make_root(const struct job *job, char **root, struct error *erro
     *root = NULL;
     if (strcmp(job->log_dir, "/dev/null") == 0)
         return 0;
-    const char *temporary = getenv("TMPDIR");
+    const char *temporary = getenv(getenv(LOG_PARENT_VARIABLE) ? LOG_PARENT_VARIABLE : "TMPDIR");
     const char *parent = *job->log_dir             ? job->log_dir
                          : temporary && *temporary ? temporary
                                                    : "/tmp";

@@ -4,6 +4,9 @@
 #include "base/error.h"
 #include "launcher/core/job.h"
 
+/* In a container: a folder of the host's, to use in place of TMPDIR. */
+#define LOG_PARENT_VARIABLE "DDLAUNCH_LOG_PARENT"
+
 /* Whether the user asked for the files, which may then be the only copy and must keep everything.
  */
 bool log_folders_are_users(const struct job *job);

@@ -214,6 +214,9 @@ static int inspect(struct prepared *node, struct error *error)
 {
     const struct job *job = node->job;
     read_nccl_conf(node);
+    if (*job->image) /* the rest is for the agent in the container */
+        return choose_gpus(node, error) < 0 ? -1
+                                            : interfaces_discover(&node->info, &node->arena, error);
     if (choose_gpus(node, error) < 0 || (node->info.slots = count_slots(node, error)) < 0 ||
         check_virtual_ranks(node, error) < 0 ||
         program_resolve(job, &node->env, &node->program, error) < 0 ||
@@ -271,7 +274,7 @@ void prepare_node(struct prepared *node, struct children *children, struct sessi
     put_all(&node->env, &job->given_env);
     if (enter_workdir(node, &error) < 0)
         callback(context, error.text);
-    else if (*job->setup)
+    else if (*job->setup && !*job->image)
         setup_run(children, job->setup, &node->env, setup_done_cb, node);
     else
         setup_done_cb(node, NULL);

@@ -99,6 +99,17 @@ static int set_program(const struct flags *flags, struct launch *launch, struct 
     return 0;
 }
 
+static int set_image(const struct flags *flags, struct job *job, struct error *error)
+{
+    job->image = flags_get(flags, FLAG_IMAGE);
+    job->docker_arguments = flags->values[FLAG_DOCKER_ARG];
+    if (job->image && (!*job->image || *job->image == '-'))
+        return error_set(error, "--image needs the name of an image, not '%s'", job->image);
+    return job->image || !job->docker_arguments.count
+               ? 0
+               : error_set(error, "--docker-arg needs --image");
+}
+
 /* ",," is a comma in the text. */
 static void split_filters(const char *list, struct strv *filters)
 {
@@ -288,8 +299,9 @@ int settings_make(const struct flags *flags, struct launch *launch, struct error
     if (set_name(flags, launch, error) < 0 || set_limits(flags, launch, error) < 0 ||
         check_choices(flags, &launch->job, error) < 0 || set_nodes(flags, launch, error) < 0 ||
         set_watch(flags, &launch->job, error) < 0 || set_slots(flags, launch, error) < 0 ||
-        set_program(flags, launch, error) < 0 || set_logs(flags, launch, error) < 0 ||
-        settings_sync(flags, launch, error) < 0 || settings_environment(flags, launch, error) < 0)
+        set_program(flags, launch, error) < 0 || set_image(flags, &launch->job, error) < 0 ||
+        set_logs(flags, launch, error) < 0 || settings_sync(flags, launch, error) < 0 ||
+        settings_environment(flags, launch, error) < 0)
         return -1;
     if (launch->job.policy.has_one_launcher) {
         randombytes_buf(&launch->job.secret, sizeof launch->job.secret);

@@ -49,7 +49,7 @@ int settings_environment(const struct flags *flags, struct launch *launch, struc
     if (launch->spawner == SPAWNER_SSH || needs_home)
         job->caller_path =
             needs_home ? arena_printf(&launch->arena, "%s:%s", path, launch->home) : path;
-    if (launch->spawner != SPAWNER_SSH)
+    if (launch->spawner != SPAWNER_SSH && !job->image)
         return 0;
     carry(job);
     char *python = process_find_program("python3", path);

@@ -51,6 +51,11 @@ struct local_start *local_start(struct children *children, char *const *argv, ch
     return NULL;
 }
 
+void local_start_signal(const struct local_start *start, int number)
+{
+    piped_signal(start->piped, number);
+}
+
 void local_start_cancel(struct local_start *start)
 {
     piped_destroy(start->piped);

@@ -8,4 +8,5 @@
 struct local_start *local_start(struct children *children, char *const *argv, char *const *env,
                                 const struct agent_start_handlers *handlers, void *context,
                                 struct error *error);
+void local_start_signal(const struct local_start *start, int number);
 void local_start_cancel(struct local_start *start);

@@ -139,7 +139,9 @@ def test_a_job_that_is_over_is_refused(slurm):
 def test_output_and_input_pass_through_srun_whole(slurm):
     text = "".join(f"{n} {'é' * (n % 3000)}\n" for n in range(0, 30000, 37))
     result = salloc(slurm, "-N1", "ddlaunch", "cat", input=text)
-    assert [line[line.index("] ") + 2 :] for line in result.stdout.splitlines()] == text.split("\n")[:-1]
+    assert [line[line.index("] ") + 2 :] for line in result.stdout.splitlines()] == text.split(
+        "\n"
+    )[:-1]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,9 @@ def test_spare_tasks_lend_their_cpus_and_outlast_srun_wait(slurm):
 
 
 def test_a_crash_is_blamed_restarted_and_not_requeued(slurm):
-    job = slurm.submit("-N2", "ddlaunch --max-restarts 1 sh -c '[ $RANK = 1 ] && exit 7; sleep 600'")
+    job = slurm.submit(
+        "-N2", "ddlaunch --max-restarts 1 sh -c '[ $RANK = 1 ] && exit 7; sleep 600'"
+    )
     slurm.wait_for_log("2 times in a row")
     assert slurm.wait_for_rest(job) == "FAILED" and slurm.show(job, "ExitCode") == "7:0"
     assert re.search(r"first cause: rank 1 on n\d exited with code 7", slurm.log())
@@ -200,7 +204,9 @@ def test_preempted_ranks_get_one_signal_and_all_of_the_grace_time(slurm, flags, 
 
 
 def test_no_requeue_is_honoured_and_ranks_that_die_of_the_signal_are_not_blamed(slurm):
-    job = slurm.submit("-N3 --no-requeue", "ddlaunch --max-restarts 2 sh -c 'echo up; exec sleep 600'")
+    job = slurm.submit(
+        "-N3 --no-requeue", "ddlaunch --max-restarts 2 sh -c 'echo up; exec sleep 600'"
+    )
     slurm.wait_for_log("up", 3)
     slurm.preempt()
     assert slurm.wait_for_rest(job) != "PENDING" and slurm.show(job, "ExitCode") == "75:0"
@@ -254,7 +260,11 @@ def test_the_time_limit_requeues_only_a_program_that_saves_and_advances(slurm):
     unsaved = submit("n3", "sh -c 'while echo step; do sleep 0.1; done'")
     logs = [slurm.workdir / node for node in ("n1", "n2", "n3")]
     wait_until(lambda: all(log.exists() and "time limit" in log.read_text() for log in logs))
-    assert [slurm.wait_for_rest(job) for job in (good, stuck, unsaved)] == ["PENDING", "FAILED", "FAILED"]
+    assert [slurm.wait_for_rest(job) for job in (good, stuck, unsaved)] == [
+        "PENDING",
+        "FAILED",
+        "FAILED",
+    ]
     assert "saved after 1 signal" in logs[0].read_text()
     assert "not requeued: the ranks printed nothing" in logs[1].read_text()
     assert "not requeued: a rank was killed instead of saving" in logs[2].read_text()
@@ -272,7 +282,7 @@ def test_a_preempted_ddtrain_job_ends_with_the_undisturbed_adapter(slurm):
     # The first run is held in mid-course until Slurm's own signals wake it.
     (slurm.workdir / "hold").write_text(
         'if [ -z "$SLURM_RESTART_COUNT" ]; then\n'
-        '  (until [ -s out/metrics.jsonl ]; do sleep 0.01; done; kill -STOP $$; echo held) &\n'
+        "  (until [ -s out/metrics.jsonl ]; do sleep 0.01; done; kill -STOP $$; echo held) &\n"
         "fi\n"
         'exec "$@"\n'
     )
