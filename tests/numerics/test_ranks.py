@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import run
+from harness import run, wait_until
 from numerics import kit
 
 RUN = {"steps": 12, "dropout": 0.1, "eval_data": "held.jsonl", "batch": 11}
@@ -96,6 +96,15 @@ def test_a_stalled_peer_is_waited_for():
         second.send_signal(signal.SIGCONT)
         first.finish()
         second.finish()
+
+
+def test_idle_links_are_probed_so_that_a_dead_machine_is_not_waited_for():
+    def probed_links(pid):
+        links = run("ss", "-Htnop", "state", "established").stdout.splitlines()
+        return sum(f"pid={pid}," in link and "timer:(keepalive," in link for link in links)
+
+    with kit.ranks(*[kit.command(steps=150)] * 3) as started:
+        wait_until(lambda: all(probed_links(rank.pid) == 2 for rank in started), "the probes")
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="slows a rank by an x86 setting")

@@ -8,8 +8,12 @@
 #include <gloo/math.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
+#include <filesystem>
 #include <future>
+#include <map>
 #include <thread>
 
 struct comm {
@@ -79,6 +83,38 @@ std::shared_ptr<gloo::transport::Device> open_network()
     }
 }
 
+/* Descriptors by their sockets' names, which unlike their numbers are not used again. */
+using Sockets = std::map<std::string, int>;
+
+Sockets open_sockets()
+{
+    Sockets found;
+    std::error_code ignored;
+    for (const auto &entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+        std::string name = std::filesystem::read_symlink(entry, ignored);
+        if (name.rfind("socket:", 0) == 0)
+            found[name] = std::stoi(entry.path().filename());
+    }
+    return found;
+}
+
+/* A rank that only waits sends nothing, so it would never learn that its peer's machine is gone.
+ * The kernel of a peer that is merely slow answers these probes. They give up after a quarter of an
+ * hour, as TCP does on data that is not acknowledged. Gloo does not tell its sockets, so they are
+ * taken to be those that are new. */
+void probe_when_idle(const Sockets &earlier)
+{
+    const int on = 1, pause_seconds = 30, probes = 30;
+    for (const auto &[name, fd] : open_sockets()) {
+        if (earlier.count(name))
+            continue;
+        setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &pause_seconds, sizeof pause_seconds);
+        setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &pause_seconds, sizeof pause_seconds);
+        setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof probes);
+        setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+    }
+}
+
 comm *connect_ranks(device *, const comm_setup *setup, error *why)
 {
     const char *cause = "no usable interface (see GLOO_SOCKET_IFNAME)";
@@ -87,9 +123,11 @@ comm *connect_ranks(device *, const comm_setup *setup, error *why)
         auto network = open_network();
         cause = "lost a peer, or cannot reach it";
         Store store(*setup);
+        Sockets earlier = open_sockets();
         context->setTimeout(connect_timeout);
         context->connectFullMesh(store, network);
         context->setTimeout(no_timeout);
+        probe_when_idle(earlier);
         return new comm{context, std::make_shared<std::vector<char>>(), setup->stop};
     } catch (const std::exception &failure) {
         error_write(why, "%s: Gloo: %s", cause, failure.what());
