@@ -206,8 +206,8 @@ def test_the_documented_program_builds_through_pkg_config_and_trains():
     page = Path(os.environ["DD_SOURCE"], "docs/library.md").read_text()
     Path("tune.c").write_text(re.search("```c\n(.*?)```", page, re.DOTALL)[1])
     env = {**os.environ, "PKG_CONFIG_PATH": str(prefix() / "lib/pkgconfig")}
-    flags = run("pkg-config", "--cflags", "--libs", "ddlora", env=env).stdout.split()
-    run("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", "tune.c", "-o", "tune", *flags)
-    env = {**os.environ, "LD_LIBRARY_PATH": str(prefix() / "lib"), "CUDA_VISIBLE_DEVICES": ""}
+    compile_it = re.search("^cc .*", page, re.MULTILINE)[0]
+    run("sh", "-c", f"{compile_it} -std=c99 -Wall -Wextra -Werror", env=env)
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     lines = run("./tune", "model", "data.jsonl", "out", env=env).stdout.splitlines()
     assert lines[-1] == f"step {len(lines)}: loss {kit.column('loss')[-1]:.4f}"
