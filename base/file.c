@@ -72,7 +72,8 @@ int file_write_atomic(const char *path, const void *bytes, size_t length, mode_t
     if (fd < 0 || file_write_all(fd, bytes, length) < 0 || fsync(fd) < 0 ||
         rename(temporary, path) < 0) {
         result = error_errno(error, "cannot write %s", path);
-        unlink(temporary);
+        if (fd >= 0) /* so that errno stays */
+            unlink(temporary);
     } else {
         result = file_sync_directory(dirname(temporary), error);
     }

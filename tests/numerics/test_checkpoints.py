@@ -1,5 +1,6 @@
 """Whatever interrupts a run, the same command ends with the undisturbed run's result."""
 
+import fcntl
 import json
 import os
 import resource
@@ -44,6 +45,14 @@ def test_term_saves_the_last_step_and_the_run_resumes_bit_for_bit(options):
     assert kit.column("step")[-1] == step
     assert kit.adapter()
     assert f"resuming after step {step} of 150" in assert_resumes_exactly(**options)
+
+
+def test_a_closed_terminal_saves_too_but_under_nohup_the_run_goes_on():
+    assert "saved step" in interrupt(signal.SIGHUP, 75)
+    with kit.ranks(["nohup", *kit.command(out="kept", **LONG)]) as (rank,):
+        rank.pass_step(5)
+        rank.send_signal(signal.SIGHUP)
+        rank.finish()
 
 
 def test_after_a_kill_it_resumes_from_the_last_regular_save():
@@ -199,6 +208,20 @@ def test_a_second_live_run_is_refused():
     assert kit.column("step") == list(range(1, 151))
 
 
+def test_a_restart_outwaits_the_lock_that_a_file_server_keeps_for_a_crashed_host():
+    kit.train(steps=2, env={"DDLAUNCH_HOST": "crashed"})
+    restart = ["env", "TORCHELASTIC_RESTART_COUNT=1", *kit.command()]
+    with Path("out/.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert_refused("It is on crashed; if that machine is down, remove out/.lock")
+        same_host = {**os.environ, "DDLAUNCH_HOST": "crashed"}
+        assert "another run is writing" in run(*restart, env=same_host, status=1).stderr
+        with kit.ranks(restart) as (rank,):
+            assert any(b"crashed still has the lock on out" in line for line in rank.stderr)
+            lock.close()
+            assert "resuming after step 2" in rank.finish()
+
+
 def test_a_full_disk_keeps_the_last_good_checkpoint_and_says_so():
     interrupt(signal.SIGTERM, 75)
     (good,) = kit.checkpoints()
@@ -208,11 +231,51 @@ def test_a_full_disk_keeps_the_last_good_checkpoint_and_says_so():
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit),
         status=1,
     )
-    assert "cannot save step 140 (earlier saves are kept)" in result.stderr
+    assert "cannot save step 140 (the last good save is kept)" in result.stderr
     assert "step 150/150" in result.stdout
     assert list(good.parent.iterdir()) == [good]
     assert good.read_bytes() == before
     assert_resumes_exactly()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")
+@pytest.mark.parametrize("room", [2.9, 3.6, 4.5])
+def test_older_checkpoints_give_way_on_a_full_disk(room):
+    """The room is counted in checkpoints, and the adapter takes a third of one."""
+    options = {"steps": 12, "rank": 128, "save_every": 2}
+    kit.train(out="undisturbed", **options)
+    size = int(room * kit.checkpoints("undisturbed")[0].stat().st_size)
+    Path("disk").mkdir()
+    script = f'mount -t tmpfs -o size={size} tmpfs disk && "$@" && cp -r disk out'
+    result = run(
+        "unshare", "--mount", "sh", "-c", script, "sh", *kit.command(out="disk", **options)
+    )
+    assert "cannot save" not in result.stderr
+    assert kit.saved_steps()[-1] == 12
+    kit.assert_same_run("out", "undisturbed", exactly=True)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")
+def test_a_full_disk_never_costs_the_last_sound_checkpoint():
+    kit.train(steps=6, save_every=2)
+    _, sound, damaged = kit.checkpoints()
+    damaged.write_bytes(flip_a_bit(damaged.read_bytes()))
+    kit.checkpoints()[0].write_text("too small to make room")
+    Path("disk").mkdir()
+    script = """mount -t tmpfs -o size=2m tmpfs disk && cp -r out/. disk
+        cat /dev/zero > disk/filler; "$@"; cp -r disk after"""
+    argv = kit.command(out="disk", steps=9, save_every=2)
+    said = run("unshare", "--mount", "sh", "-c", script, "sh", *argv).stderr
+    assert "cannot save step 9 (the last good save is kept)" in said
+    assert kit.checkpoints("after")[0].read_bytes() == sound.read_bytes()
+
+
+def test_a_run_whose_folder_was_removed_still_saves():
+    with kit.ranks(kit.command(**LONG)) as (rank,):
+        rank.pass_step(5)
+        shutil.rmtree("out/checkpoints")
+        rank.finish()
+    assert kit.saved_steps() == [150]
 
 
 def test_the_adapter_in_out_follows_the_checkpoints():

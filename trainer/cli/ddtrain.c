@@ -84,6 +84,8 @@ static enum ddlora_status run_train(struct session *session)
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGUSR1, &action, NULL);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) /* nohup's choice stands */
+        sigaction(SIGHUP, &action, NULL);
     /* Neither a reader that has gone nor a file size limit is worth a run. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);

@@ -4,15 +4,19 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
 
 #define MARKER_PREFIX ".rank-"
 /* What file_write_atomic and safetensors_write leave behind when they are killed. */
 #define UNFINISHED "*.????????????????.tmp"
+
+enum { LEASE_SECONDS = 300, LOCK_PAUSE_US = 200000 };
 
 void output_remove_matching(const char *folder, const char *pattern)
 {
@@ -25,20 +29,77 @@ void output_remove_matching(const char *folder, const char *pattern)
     closedir(listing);
 }
 
-static int lock_folder(struct output *output, struct error *error)
+/* Fails with EWOULDBLOCK in errno if another process has the lock. */
+static int try_lock(struct output *output, const char *host, struct error *error)
 {
-    char *path = xasprintf("%s/.lock", output->folder);
-    output->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    output->lock = open(output->lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     output->is_writer = output->lock >= 0 && flock(output->lock, LOCK_EX | LOCK_NB) == 0;
-    if (!output->is_writer && errno == EWOULDBLOCK)
-        error_write(error, "another run is writing to %s: stop it, or choose another --out",
-                    output->folder);
-    else if (!output->is_writer)
-        error_write_errno(error, "cannot lock %s", path);
-    if (!output->is_writer)
+    if (!output->is_writer) {
         file_close(&output->lock);
-    free(path);
-    return output->is_writer ? 0 : -1;
+        return error_errno(error, "cannot lock %s", output->lock_path);
+    }
+    /* The name is only a hint for the next run, so a full disk may go without it. */
+    if (ftruncate(output->lock, 0) == 0 && file_write_all(output->lock, host, strlen(host)) == 0)
+        fsync(output->lock);
+    return 0;
+}
+
+/* The host that the lock's file names, if that is not ours, or else "". */
+static char *other_holder(const struct output *output, const char *host)
+{
+    struct buffer name = {0};
+    if (file_read(output->lock_path, HOST_NAME_BYTES, &name, &(struct error){0}) < 0 ||
+        strcmp(buffer_text(&name), host) == 0)
+        buffer_truncate(&name, 0);
+    return buffer_take(&name);
+}
+
+static bool is_restart(void)
+{
+    static const char *const counters[] = {"TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"};
+    int count = 0;
+    for (size_t i = 0; i < COUNT_OF(counters) && count == 0; i++)
+        place_variable(counters[i], 0, INT_MAX, &count, &(struct error){0});
+    return count > 0;
+}
+
+/* A file server keeps the lock of a machine that has crashed until its lease runs out, which takes
+ * NFS 90 s. A job that has just lost that machine must not spend all its restarts meanwhile. */
+static int outwait(struct output *output, const struct ddlora *job, const char *holder,
+                   struct error *error)
+{
+    job_note(job, "%s still has the lock on %s; waiting up to %d s for it to lapse", holder,
+             output->folder, LEASE_SECONDS);
+    int64_t deadline_ms = clock_now_ms() + (int64_t)LEASE_SECONDS * 1000;
+    int result;
+    while ((result = try_lock(output, job->place.host, error)) < 0 && errno == EWOULDBLOCK &&
+           clock_now_ms() < deadline_ms && !job->stop)
+        usleep(LOCK_PAUSE_US);
+    return result;
+}
+
+static int refuse(const struct output *output, const char *holder, struct error *error)
+{
+    error_write(error, "another run is writing to %s: stop it, or choose another --out",
+                output->folder);
+    if (*holder)
+        error_write(error, "%s. It is on %s; if that machine is down, remove %s", error->text,
+                    holder, output->lock_path);
+    return -1;
+}
+
+static int lock_folder(struct output *output, const struct ddlora *job, struct error *error)
+{
+    int result = try_lock(output, job->place.host, error);
+    if (result == 0 || errno != EWOULDBLOCK)
+        return result;
+    char *holder = other_holder(output, job->place.host);
+    if (!*holder || !is_restart() || outwait(output, job, holder, error) < 0)
+        result = job->stop ? error_set(error, "stopped") : refuse(output, holder, error);
+    else
+        result = 0;
+    free(holder);
+    return result;
 }
 
 static char *marker_of(const struct output *output, const struct group *group, int rank)
@@ -59,14 +120,15 @@ static bool sees_lower_rank(const struct output *output, const struct group *gro
 
 /* Ranks find out who shares their disk by leaving markers on it, and not by the lock, since some
  * cluster file systems lock on each node alone. */
-static int elect_writer(struct output *output, struct group *group, struct error *error)
+static int elect_writer(struct output *output, const struct ddlora *job, struct group *group,
+                        struct error *error)
 {
     char *marker = marker_of(output, group, group->place->rank);
     int fd = open(marker, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     int result = fd < 0 ? error_errno(error, "cannot write to %s", output->folder) : 0;
     file_close(&fd);
     if (result == 0 && (group_barrier(group, error) < 0 ||
-                        (!sees_lower_rank(output, group) && lock_folder(output, error) < 0) ||
+                        (!sees_lower_rank(output, group) && lock_folder(output, job, error) < 0) ||
                         group_barrier(group, error) < 0))
         result = -1;
     unlink(marker);
@@ -74,12 +136,16 @@ static int elect_writer(struct output *output, struct group *group, struct error
     return result;
 }
 
-int output_claim(struct output *output, const char *folder, struct group *group,
+int output_claim(struct output *output, const struct ddlora *job, struct group *group,
                  struct error *error)
 {
-    *output = (struct output){folder, xasprintf("%s/checkpoints", folder), -1, false};
+    const char *folder = job->options.out;
+    *output = (struct output){.folder = folder,
+                              .checkpoints = xasprintf("%s/checkpoints", folder),
+                              .lock_path = xasprintf("%s/.lock", folder),
+                              .lock = -1};
     if (file_make_directories(output->checkpoints, 0777, error) < 0 ||
-        elect_writer(output, group, error) < 0)
+        elect_writer(output, job, group, error) < 0)
         return -1;
     if (output->is_writer) {
         output_remove_matching(folder, MARKER_PREFIX "*");
@@ -89,10 +155,10 @@ int output_claim(struct output *output, const char *folder, struct group *group,
     return 0;
 }
 
-bool output_take_over(struct output *output)
+bool output_take_over(struct output *output, const char *host)
 {
     struct error ignored;
-    return lock_folder(output, &ignored) == 0;
+    return try_lock(output, host, &ignored) == 0;
 }
 
 void output_close(struct output *output)
@@ -100,4 +166,5 @@ void output_close(struct output *output)
     if (output->is_writer)
         file_close(&output->lock);
     free(output->checkpoints);
+    free(output->lock_path);
 }

@@ -3,19 +3,22 @@
 #pragma once
 
 #include "trainer/group.h"
+#include "trainer/job.h"
 
 struct output {
     const char *folder;
     char *checkpoints; /* the folder for them */
+    char *lock_path;
     int lock;
     bool is_writer;
+    int64_t sound_step; /* of the newest checkpoint here that this rank has read or written, or 0 */
 };
 
 /* All ranks call this together. It fails if another live run has the folder. */
-int output_claim(struct output *output, const char *folder, struct group *group,
+int output_claim(struct output *output, const struct ddlora *job, struct group *group,
                  struct error *error);
 /* Becomes the writer if the writer has gone. */
-bool output_take_over(struct output *output);
+bool output_take_over(struct output *output, const char *host);
 /* Accepts a zeroed output. */
 void output_close(struct output *output);
 

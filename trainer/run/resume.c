@@ -53,13 +53,13 @@ static int try_file(const struct run *run, int64_t step, struct checkpoint *chec
     return result;
 }
 
-static int read_own_newest(const struct run *run, struct checkpoint *checkpoint,
-                           struct error *error)
+static int read_own_newest(struct run *run, struct checkpoint *checkpoint, struct error *error)
 {
     int64_t step = INT64_MAX;
     while (!checkpoint->header && (step = checkpoint_newest(run->output.checkpoints, step)) > 0)
         if (try_file(run, step, checkpoint, error) < 0)
             return -1;
+    run->output.sound_step = step;
     return 0;
 }
 

@@ -183,7 +183,7 @@ int run_open(struct run *run, struct ddlora *job, struct error *error)
     if (group_join(&run->group, &job->place, run->device, &job->stop, error) < 0 ||
         identity_compare_ranks(&run->identity, &run->group, error) < 0)
         return -1;
-    return output_claim(&run->output, run->options->out, &run->group, error);
+    return output_claim(&run->output, job, &run->group, error);
 }
 
 int run_load(struct run *run, struct error *error)

@@ -40,34 +40,62 @@ static int copy_state(struct saver *saver, struct error *error)
     return 0;
 }
 
-/* Counts back from `step`: a newer file can only be a damaged one, and must not push out these. */
-static void remove_old(const char *folder, int64_t step)
+/* Keeps `step` and those before it, `kept` in all. It counts back from there since a newer file can
+ * only be a damaged one, and must not push out these. Returns whether any was removed. */
+static bool remove_old(const char *folder, int64_t step, int kept)
 {
+    bool removed = false;
     for (int age = 1; (step = checkpoint_newest(folder, step)) > 0; age++) {
         char *path = checkpoint_path(folder, step);
-        if (age >= KEPT_CHECKPOINTS)
-            unlink(path);
+        removed |= age >= kept && unlink(path) == 0;
         free(path);
     }
+    return removed;
+}
+
+/* Otherwise a disk with room for just the kept checkpoints would never get another. */
+static bool make_room(const struct output *output)
+{
+    return (errno == ENOSPC || errno == EDQUOT) &&
+           remove_old(output->checkpoints, output->sound_step, 1);
+}
+
+static int write_checkpoint(struct output *output, const struct checkpoint *checkpoint,
+                            struct error *error)
+{
+    /* The folder may have been removed since the start, to free some room. */
+    if (file_make_directories(output->checkpoints, 0777, error) < 0)
+        return -1;
+    char *path = checkpoint_path(output->checkpoints, checkpoint->step);
+    int result;
+    do
+        result =
+            file_write_atomic(path, checkpoint->file.data, checkpoint->file.length, 0666, error);
+    while (result < 0 && make_room(output));
+    free(path);
+    if (result < 0)
+        return -1;
+    output->sound_step = checkpoint->step;
+    remove_old(output->checkpoints, checkpoint->step, KEPT_CHECKPOINTS);
+    return 0;
 }
 
 static int write_files(struct saver *saver, struct error *error)
 {
-    const struct run *run = saver->run;
+    struct run *run = saver->run;
     struct checkpoint *checkpoint = &saver->checkpoint;
     const float *values = checkpoint->vectors[VECTOR_VALUES];
     for (size_t i = 0; i < checkpoint->parameters; i++)
         if (!isfinite(values[i]))
             return error_set(error, "the adapter is not finite; a lower --lr may help");
     checkpoint_seal(checkpoint);
-    char *path = checkpoint_path(run->output.checkpoints, checkpoint->step);
-    int result =
-        file_write_atomic(path, checkpoint->file.data, checkpoint->file.length, 0666, error);
-    free(path);
-    if (result < 0)
+    if (write_checkpoint(&run->output, checkpoint, error) < 0)
         return -1;
-    remove_old(run->output.checkpoints, checkpoint->step);
-    return run->family->write_adapter(run->model, run->output.folder, values, error);
+    int result;
+    do
+        result = run->family->write_adapter(run->model, run->output.folder, values, error);
+    while (result < 0 && make_room(&run->output));
+    return result;
 }
 
 /* Frees the copy, and puts a failure in its context. */
@@ -75,8 +103,9 @@ static int conclude(struct saver *saver, int result, struct error *error)
 {
     long long step = saver->checkpoint.step;
     checkpoint_free(&saver->checkpoint);
-    return result < 0 ? error_prefix(error, "cannot save step %lld (earlier saves are kept)", step)
-                      : 0;
+    return result < 0
+               ? error_prefix(error, "cannot save step %lld (the last good save is kept)", step)
+               : 0;
 }
 
 static void *write_in_background(void *context)
@@ -129,7 +158,7 @@ static bool is_on_disk(const struct run *run)
 static bool must_stand_in(struct run *run)
 {
     for (int try = 0; try < TAKE_OVER_TRIES && !is_on_disk(run); try++) {
-        if (output_take_over(&run->output))
+        if (output_take_over(&run->output, run->job->place.host))
             return !is_on_disk(run);
         usleep(TAKE_OVER_PAUSE_US);
     }
