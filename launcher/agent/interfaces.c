@@ -26,7 +26,8 @@ static int speed_mbps(int fd, const char *name)
     struct ethtool_cmd settings = {.cmd = ETHTOOL_GSET};
     struct ifreq request = {.ifr_data = (void *)&settings};
     snprintf(request.ifr_name, sizeof request.ifr_name, "%s", name);
-    if (ioctl(fd, SIOCETHTOOL, &request) == 0 && ethtool_cmd_speed(&settings) <= INT_MAX)
+    /* An unknown speed is all ones, on which the header's own function overflows. */
+    if (ioctl(fd, SIOCETHTOOL, &request) == 0 && settings.speed_hi <= INT16_MAX)
         return (int)ethtool_cmd_speed(&settings);
     return text_starts_with(name, "ib") ? INFINIBAND_MBPS : 0; /* older IPoIB does not say */
 }
