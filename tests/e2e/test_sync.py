@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from harness import DEADLINE, run, wait_until
-from launching import children_of
 from numerics.kit import write_model, write_samples
 from ssh_lab import descendants, peak_memory_kib
 
@@ -365,8 +364,9 @@ def test_a_pull_that_loses_its_connection_logs_in_again(project):
     (project.on("node1") / "out" / "big").unlink()
     (project.on("node1") / "out" / "big").write_text("2")
     pids = run("ip", "netns", "pids", f"{project.lab.cluster.prefix}-node1").stdout.split()
-    (guard,) = [pid for pid in pids if run("ps", "-ocomm=", pid, status=None).stdout == "ddguard\n"]
-    os.kill(*children_of(guard), signal.SIGKILL)
+    open_files = {pid: run("ls", "-l", f"/proc/{pid}/fd", status=None).stdout for pid in pids}
+    (sender,) = [pid for pid, files in open_files.items() if "out/big" in files]
+    os.kill(int(sender), signal.SIGKILL)
     assert job.wait(DEADLINE) == 0
     assert contents(project.dir / "out") == {"a": "1\n", "big": "2"}
 
