@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from harness import run, wait_until
+from harness import DEADLINE, run, wait_until
 from numerics import kit
 
 LONG = {"steps": 150, "dropout": 0.1, "eval_data": "held.jsonl", "eval_every": 7, "lr": 3e-4}
@@ -95,6 +95,16 @@ def test_term_does_not_wait_for_a_frozen_peer():
     assert kit.saved_steps() == kit.column("step")[-1:]
 
 
+def test_term_does_not_wait_for_a_stalled_reader():
+    unread, full = os.pipe()
+    os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
+    with subprocess.Popen(kit.command(), stdout=full) as rank, open(unread), open(full, "w"):
+        wait_until(lambda: Path("out/metrics.jsonl").exists() and kit.metrics())
+        rank.terminate()
+        assert rank.wait(DEADLINE) == 75
+    assert kit.saved_steps() == [1]
+
+
 def test_term_while_waiting_for_the_others_to_start_just_exits():
     with kit.ranks(kit.command(), ["sleep", "600"]) as (first, _):
         assert b"23 samples" in first.stderr.readline()
@@ -125,6 +135,24 @@ def test_the_newest_copy_on_any_node_is_used():
     kit.train(out="undisturbed", **LONG)
     for disk in ["empty", "older", "newer"]:
         kit.assert_same_run(disk, "undisturbed")
+
+
+def test_a_resumed_run_needs_no_more_memory_than_a_new_one(monkeypatch):
+    monkeypatch.setenv("ASAN_OPTIONS", "quarantine_size_mb=0", prepend=":")
+    kit.write_model(Path("model"), hidden_size=128, intermediate_size=256)
+
+    def resident_bytes():
+        """Of the rank that is sent the checkpoint, once it has taken a step."""
+        argv = kit.command(rank=1024, steps=1000, batch=2)
+        with kit.ranks(argv, argv) as (first, second):
+            first.stdout.readline()
+            pages = int(Path(f"/proc/{second.pid}/statm").read_text().split()[1])
+            first.terminate()
+            first.finish(75)
+        return pages * resource.getpagesize()
+
+    new, resumed = resident_bytes(), resident_bytes()
+    assert resumed < new + kit.checkpoints()[-1].stat().st_size / 3
 
 
 def flip_a_bit(data):

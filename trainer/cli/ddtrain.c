@@ -1,6 +1,8 @@
 /* ddtrain: the command line over libddlora, of which it uses only the public header. */
 #include <errno.h>
+#include <fcntl.h>
 #include <jansson.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -68,12 +70,29 @@ static void print_speed(void *context, const struct ddlora_speed *speed)
     json_decref(object);
 }
 
+/* A reader that has stalled must not hold up the save. A write in progress restarts on the new
+ * descriptor. */
+static void drop_stalled_progress(void)
+{
+    int saved_errno = errno;
+    if (poll(&(struct pollfd){.fd = STDOUT_FILENO, .events = POLLOUT}, 1, 0) == 0) {
+        int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+        dup2(nowhere, STDOUT_FILENO);
+        close(nowhere);
+    }
+    errno = saved_errno;
+}
+
 static void on_signal(int number)
 {
     struct ddlora *job = signalled_job;
-    if (job && number == SIGUSR1)
+    if (!job)
+        return;
+    if (number == SIGUSR1)
         ddlora_save(job);
-    else if (job && !ddlora_stop(job))
+    else if (ddlora_stop(job))
+        drop_stalled_progress();
+    else
         _exit(EXIT_STOPPED);
 }
 

@@ -28,6 +28,7 @@ namespace
 constexpr std::chrono::minutes connect_timeout(5);
 constexpr std::chrono::hours no_timeout(24 * 365 * 10);
 constexpr std::chrono::milliseconds stop_poll(20);
+constexpr size_t piece_bytes = 1 << 20;
 
 class Store : public gloo::rendezvous::Store
 {
@@ -190,7 +191,7 @@ int gather(comm *self, const void *mine, size_t bytes, void *all, error *why)
     });
 }
 
-int broadcast(comm *self, void *host, size_t bytes, int root, error *why)
+int broadcast_piece(comm *self, void *host, size_t bytes, int root, error *why)
 {
     return staged(self, host, 0, bytes, host, bytes, why, [=](auto &context, char *staging) {
         gloo::BroadcastOptions options(context);
@@ -198,6 +199,16 @@ int broadcast(comm *self, void *host, size_t bytes, int root, error *why)
         options.setRoot(root);
         gloo::broadcast(options);
     });
+}
+
+/* In pieces, since the staging never shrinks, and the memory plan has room only for a gradient. */
+int broadcast(comm *self, void *host, size_t bytes, int root, error *why)
+{
+    for (size_t done = 0; done < bytes; done += piece_bytes)
+        if (broadcast_piece(self, static_cast<char *>(host) + done,
+                            std::min(piece_bytes, bytes - done), root, why) < 0)
+            return -1;
+    return 0;
 }
 
 } // namespace

@@ -97,8 +97,9 @@ static int plan_memory(struct run *run, struct error *error)
     int longest = run->data->longest;
     if (run->held_out && run->held_out->longest > longest)
         longest = run->held_out->longest;
-    /* On the CPU, a checkpoint being written and the copy for the collectives share the memory. */
-    size_t host_bytes = device_is_cpu(run->device) ? 4 * adapter_bytes(adapter) : 0;
+    /* On the CPU, the copy for the collectives shares the memory, and during a save so do the
+     * checkpoint's three vectors and the adapter's file. */
+    size_t host_bytes = device_is_cpu(run->device) ? 5 * adapter_bytes(adapter) : 0;
     struct plan_request request = {
         .longest = longest,
         .samples = run->order.batch,
