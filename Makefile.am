@@ -18,7 +18,7 @@ unit_tests =
 BUILT_SOURCES =
 CLEANFILES =
 TIDY_FLAGS = -I$(abs_top_builddir) $(AM_CPPFLAGS)
-EXTRA_DIST = LICENSE docs scripts tests/unit/unit.h
+EXTRA_DIST = Dockerfile LICENSE docs examples scripts tests/unit/unit.h
 
 include base/local.mk
 include hostfiles/local.mk

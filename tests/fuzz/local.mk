@@ -13,6 +13,9 @@ tests_fuzz_hostlist_LDADD = hostfiles/libhostfiles.la $(FUZZ_LIBS)
 tests_fuzz_nvidia_smi_LDADD = launcher/node/libnode.la launcher/os/libos.la $(FUZZ_LIBS)
 tests_fuzz_store_protocol_LDADD = rendezvous/libstoreserver.la $(FUZZ_LIBS)
 
+unit_tests += tests/fuzz/slurm_job
+tests_fuzz_slurm_job_LDADD = hostfiles/libhostfiles.la $(FUZZ_LIBS)
+
 unit_tests += tests/fuzz/messages
 tests_fuzz_messages_LDADD = tests/fuzz/libseeded.la $(core_libs)
 
