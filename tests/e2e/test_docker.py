@@ -317,3 +317,11 @@ def test_dockers_default_shm_and_bridge_are_warned_of(hosts):
         said = read_until(job, "Docker bridge")
     engine.docker("network", "rm", "lonely")
     assert "/dev/shm has only 64 MB" in said and "172.18.0.2, is on a Docker bridge" in said
+
+
+def test_sync_and_pull_work_with_an_image(hosts):
+    (hosts.workdir / "input").write_text("sent\n")
+    script = "cat input >out; echo $PWD"
+    result = in_image(hosts, "node1", "--sync", "--pull=out", "sh", "-c", script)
+    assert "/.ddlaunch/sync/" in result.stdout
+    assert (hosts.workdir / "out").read_text() == "sent\n"
