@@ -29,6 +29,7 @@ include launcher/core/local.mk
 include launcher/node/local.mk
 include launcher/sync/local.mk
 include launcher/agent/local.mk
+include launcher/doctor/local.mk
 include launcher/spawn/local.mk
 include launcher/keeper/local.mk
 include launcher/cli/local.mk

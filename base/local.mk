@@ -7,6 +7,7 @@ base_libbase_la_SOURCES = \
 	base/clock.c base/clock.h \
 	base/error.c base/error.h \
 	base/file.c base/file.h \
+	base/json_text.h \
 	base/number.c base/number.h \
 	base/reader.c base/reader.h \
 	base/strv.c base/strv.h

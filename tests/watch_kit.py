@@ -4,57 +4,37 @@ import json
 import os
 import re
 import signal
-import subprocess
 from pathlib import Path
 
-from harness import TESTS, run, wait_until
+import launching
+from harness import TESTS, run
 
 DDP = TESTS / "e2e" / "faulty_ddp.py"
 PLAIN_PYTHON = "/usr/bin/python3"
 H100 = "NVIDIA H100 80GB HBM3"
 
 
-class Job:
-    """Runs in `folder`, and keeps its record there. `via` starts it on another machine."""
+class Job(launching.Job):
+    """Runs in `folder` under a name, and keeps its record there. `via` starts it elsewhere."""
 
     def __init__(self, folder, *arguments, env=None, via=(), name="job"):
         self.folder, self.via, self.name = Path(folder), via, name
         self.folder.mkdir(exist_ok=True)
-        self.log = self.folder / f"{name}.log"
         self.env = {**os.environ, "XDG_STATE_HOME": str(self.folder), **(env or {})}
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*via, "ddlaunch", "--name", name, "--shutdown-timeout", "1", *map(str, arguments)],
-                cwd=self.folder,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        flags = ["--name", name, "--shutdown-timeout", 1]
+        super().__init__(folder, *flags, *arguments, before=via, env=self.env)
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
+    def __exit__(self, *failure):
         if self.process.poll() is None:
             self.ask("stop", self.name, status=None)
-        self.process.wait(60)
+        super().__exit__(*failure)
 
     def said(self):
-        return self.log.read_text()
+        return self.out + self.err
 
-    def expect(self, pattern, seconds=120):
-        def found():
-            has_ended = self.process.poll() is not None
-            match = re.search(pattern, self.said())
-            assert match or not has_ended, f"no {pattern!r} in:\n{self.said()}"
-            return match
-
-        try:
-            return wait_until(found, repr(pattern), seconds)
-        except AssertionError:
-            print(self.said())
-            raise
+    def expect(self, pattern):
+        self.wait_for(pattern)
+        return re.search(pattern, self.said())
 
     def ask(self, *words, **options):
         return run(*self.via, "ddlaunch", *words, env=self.env, cwd=self.folder, **options).stdout

@@ -28,7 +28,7 @@ launcher_agent_ddagent_SOURCES = \
 	launcher/agent/uplink.c launcher/agent/uplink.h
 launcher_agent_ddagent_LDADD = launcher/spawn/liblocal.la \
 	launcher/sync/libsync.la \
-	launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs) $(JANSSON_LIBS)
+	launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs)
 
 hook_files = launcher/agent/hook/sitecustomize.py launcher/agent/hook/ddlaunch_hook.py
 EXTRA_DIST += $(hook_files)

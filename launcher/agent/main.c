@@ -12,6 +12,7 @@
 #include "launcher/agent/descendants.h"
 #include "launcher/agent/setup.h"
 #include "launcher/core/job.h"
+#include "launcher/doctor/examine.h"
 #include "launcher/os/process.h"
 
 static int agent_body(void *unused)
@@ -42,6 +43,8 @@ int main(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], SETUP_REPORT_FLAG) == 0)
         return setup_report();
+    if (argc > 1 && strcmp(argv[1], EXAMINE_FLAG) == 0)
+        return examine_main(argc > 2);
     if (argc > 1 || isatty(STDIN_FILENO)) {
         fputs("ddagent is started by ddlaunch, and takes no arguments\n", stderr);
         return EXIT_USAGE;

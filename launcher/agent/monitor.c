@@ -282,7 +282,8 @@ void monitor_begin_attempt(struct monitor *m, const struct placement *placement)
     m->placement = *placement;
     m->ras_port = choose_ras_port(m->node);
     m->ticked_ms = clock_now_ms();
-    timer_every(m->tick, VITALS_MS);
+    if (m->node->job->run_mode != RUN_DOCTOR) /* which says the same things itself */
+        timer_every(m->tick, VITALS_MS);
 }
 
 void monitor_end_attempt(struct monitor *m)

@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "launcher/core/template.h"
+#include "launcher/doctor/examine.h"
 #include "launcher/os/process.h"
 
 enum { SCRIPT_LIMIT_BYTES = 16 << 20, HEAD_BYTES = 256 };
@@ -51,10 +52,7 @@ static int resolve_python(const struct job *job, const struct strv *env, struct 
                           struct error *error)
 {
     const char *name = job->command.items[0], *chosen = strv_getenv(env, "PYTHON_EXEC");
-    const char *path = strv_getenv(env, "PATH");
-    char *python = process_find_program(chosen ? chosen : "python3", path);
-    if (!python && !chosen)
-        python = process_find_program("python", path);
+    char *python = process_find_python(chosen, strv_getenv(env, "PATH"));
     if (!python)
         return error_set(error, "cannot find %s; --setup 'conda activate NAME' can provide it",
                          chosen ? chosen : "python3");
@@ -99,6 +97,13 @@ static int resolve_executable(const struct job *job, const struct strv *env,
 int program_resolve(const struct job *job, const struct strv *env, struct program *program,
                     struct error *error)
 {
+    if (job->run_mode == RUN_DOCTOR) {
+        strv_take(&program->argv, xasprintf("/proc/%d/exe", getpid()));
+        strv_add(&program->argv, EXAMINE_FLAG);
+        if (!job->policy.has_one_launcher)
+            strv_add(&program->argv, "--each-node-prints");
+        return 0;
+    }
     program->is_python = wants_python(job);
     if ((program->is_python ? resolve_python : resolve_executable)(job, env, program, error) < 0)
         return -1;

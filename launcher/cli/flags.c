@@ -200,6 +200,7 @@ int flags_get_duration(const struct flags *flags, enum flag flag, int64_t *value
 void flags_print_help(FILE *out)
 {
     fputs("Usage: ddlaunch [FLAG...] PROGRAM [ARGUMENT...]\n"
+          "       ddlaunch doctor [--json] [FLAG...]\n"
           "       ddlaunch status [--json|--watch] [JOB]\n"
           "       ddlaunch attach|logs|stop JOB\n"
           "\n"

@@ -1,6 +1,7 @@
 bin_PROGRAMS += launcher/cli/ddlaunch
 launcher_cli_ddlaunch_SOURCES = \
 	launcher/cli/adopt.c launcher/cli/adopt.h \
+	launcher/cli/doctor.c launcher/cli/doctor.h \
 	launcher/cli/flags.c launcher/cli/flags.h \
 	launcher/cli/jobs.c launcher/cli/jobs.h \
 	launcher/cli/main.c \

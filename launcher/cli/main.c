@@ -1,7 +1,9 @@
 /* ddlaunch starts a job, or finds one by name. */
 #include <sodium.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "launcher/cli/doctor.h"
 #include "launcher/cli/jobs.h"
 #include "launcher/cli/run.h"
 #include "launcher/cli/settings.h"
@@ -31,6 +33,8 @@ int main(int argc, char **argv)
         return EXIT_OWN_FAILURE;
     if (argc > 1 && jobs_is_command(argv[1]))
         return jobs_main(argc, argv);
+    if (argc > 1 && strcmp(argv[1], "doctor") == 0)
+        return doctor_main(argc, argv);
     struct flags flags = {0};
     struct error error;
     int status = 0; /* negative with an error to print */

@@ -13,17 +13,6 @@
 
 enum { JOBS_LISTED = 20, KEEPER_PATIENCE_SECONDS = 5 };
 
-const char *status_text(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
-int status_number(const json_t *object, const char *key)
-{
-    return (int)json_integer_value(json_object_get(object, key));
-}
-
 static void copy_field(json_t *to, const char *name, const json_t *from, const char *key)
 {
     json_object_set(to, name, json_object_get(from, key));
@@ -31,22 +20,22 @@ static void copy_field(json_t *to, const char *name, const json_t *from, const c
 
 static void add_ranks(json_t *job, const json_t *event)
 {
-    int attempts = status_number(event, "attempt") + 1;
+    int attempts = json_int_at(event, "attempt") + 1;
     json_t *nodes = json_object_get(job, "nodes");
-    if (attempts > status_number(job, "attempts")) {
+    if (attempts > json_int_at(job, "attempts")) {
         json_object_set_new(job, "attempts", json_integer(attempts));
         json_array_clear(nodes);
     }
-    if (attempts != status_number(job, "attempts"))
+    if (attempts != json_int_at(job, "attempts"))
         return;
     size_t at = json_array_size(nodes);
-    while (at > 0 && status_number(json_array_get(nodes, at - 1), "first_rank") >
-                         status_number(event, "first_rank"))
+    while (at > 0 && json_int_at(json_array_get(nodes, at - 1), "first_rank") >
+                         json_int_at(event, "first_rank"))
         at--;
     json_array_insert_new(nodes, at,
-                          json_pack("{ss si si}", "host", status_text(event, "host"), "first_rank",
-                                    status_number(event, "first_rank"), "count",
-                                    status_number(event, "count")));
+                          json_pack("{ss si si}", "host", json_text_at(event, "host"), "first_rank",
+                                    json_int_at(event, "first_rank"), "count",
+                                    json_int_at(event, "count")));
 }
 
 /* A job has one hang at a time, so a new one ends the last. */
@@ -54,10 +43,10 @@ static void end_warnings(json_t *job, const json_t *news)
 {
     json_t *warning;
     size_t at;
-    bool is_recovery = strcmp(status_text(news, "event"), "recovery") == 0;
+    bool is_recovery = strcmp(json_text_at(news, "event"), "recovery") == 0;
     json_array_foreach (json_object_get(job, "warnings"), at, warning) {
-        const char *kind = status_text(warning, "kind");
-        if (strcmp(kind, status_text(news, "kind")) == 0 &&
+        const char *kind = json_text_at(warning, "kind");
+        if (strcmp(kind, json_text_at(news, "kind")) == 0 &&
             (strcmp(kind, "hang") == 0 ||
              (is_recovery &&
               json_equal(json_object_get(warning, "ranks"), json_object_get(news, "ranks")))))
@@ -74,7 +63,7 @@ static void add_note(json_t *job, const char *list, json_t *event)
 static void apply_event(json_t *job, json_t *event)
 {
     static const char *const facts[] = {"name", "machine", "command", "workdir"};
-    const char *kind = status_text(event, "event");
+    const char *kind = json_text_at(event, "event");
     if (strcmp(kind, "start") == 0) {
         for (size_t i = 0; i < COUNT_OF(facts); i++)
             copy_field(job, facts[i], event, facts[i]);
@@ -123,7 +112,7 @@ static void mark_ranks(json_t *job, const json_t *by_number)
     json_t *warning, *number;
     size_t at, i;
     json_array_foreach (json_object_get(job, "warnings"), at, warning) {
-        if (status_number(warning, "attempt") + 1 != status_number(job, "attempts"))
+        if (json_int_at(warning, "attempt") + 1 != json_int_at(job, "attempts"))
             json_object_set_new(warning, "active", json_false());
         if (json_is_false(json_object_get(warning, "active")))
             continue;
@@ -141,18 +130,18 @@ static void settle_ranks(json_t *job, const json_t *heard)
     bool has_ended = json_object_get(job, "ended");
     size_t at;
     json_array_foreach (json_object_get(job, "nodes"), at, each) {
-        int first = status_number(each, "first_rank");
+        int first = json_int_at(each, "first_rank");
         while ((int)json_array_size(by_number) < first)
             json_array_append_new(by_number, json_null());
-        for (int i = 0; i < status_number(each, "count"); i++) {
+        for (int i = 0; i < json_int_at(each, "count"); i++) {
             json_t *rank = json_pack("{si ss ss s[]}", "rank", first + i, "host",
-                                     status_text(each, "host"), "state", "unknown", "warnings");
+                                     json_text_at(each, "host"), "state", "unknown", "warnings");
             json_array_append(by_number, rank);
             json_array_append_new(ranks, rank);
         }
     }
     json_array_foreach (heard, at, each)
-        json_object_update(json_array_get(by_number, (size_t)status_number(each, "rank")), each);
+        json_object_update(json_array_get(by_number, (size_t)json_int_at(each, "rank")), each);
     for (at = 0; has_ended && at < json_array_size(ranks); at++)
         json_object_set_new(json_array_get(ranks, at), "state", json_string("exited"));
     mark_ranks(job, by_number);
@@ -178,9 +167,9 @@ json_t *status_read(const char *folder, bool with_ranks, struct error *error)
     if (!with_ranks)
         json_object_del(job, "ranks");
     const char *state = !json_object_get(job, "ended") ? (has_keeper ? "running" : "unwatched")
-                        : status_number(job, "status") ? "failed"
+                        : json_int_at(job, "status")   ? "failed"
                                                        : "finished";
-    if (text_starts_with(status_text(job, "verdict"), "stopped"))
+    if (text_starts_with(json_text_at(job, "verdict"), "stopped"))
         state = "stopped";
     json_object_set_new(job, "state", json_string(state));
     return job;
@@ -189,15 +178,15 @@ json_t *status_read(const char *folder, bool with_ranks, struct error *error)
 char *status_describe(const json_t *job)
 {
     struct buffer text = {0};
-    const char *verdict = status_text(job, "verdict"), *last_line = strrchr(verdict, '\n');
-    buffer_printf(&text, "job %s: %s", status_text(job, "name"), status_text(job, "state"));
-    if (status_number(job, "status"))
-        buffer_printf(&text, ", with status %d (%s)", status_number(job, "status"),
+    const char *verdict = json_text_at(job, "verdict"), *last_line = strrchr(verdict, '\n');
+    buffer_printf(&text, "job %s: %s", json_text_at(job, "name"), json_text_at(job, "state"));
+    if (json_int_at(job, "status"))
+        buffer_printf(&text, ", with status %d (%s)", json_int_at(job, "status"),
                       last_line ? last_line + 1 : verdict);
-    if (strcmp(status_text(job, "state"), "unwatched") == 0)
+    if (strcmp(json_text_at(job, "state"), "unwatched") == 0)
         buffer_printf(&text,
                       ". No end is recorded, and its ddlaunch, started on %s, is not running here.",
-                      status_text(job, "machine"));
+                      json_text_at(job, "machine"));
     return buffer_take(&text);
 }
 
@@ -222,11 +211,11 @@ int status_print_job(const char *folder, bool as_json, struct error *error)
 
 static void print_row(const json_t *job)
 {
-    time_t started = (time_t)json_number_value(json_object_get(job, "started"));
+    time_t started = (time_t)json_number_at(job, "started");
     char when[32];
     strftime(when, sizeof when, "%Y-%m-%d %H:%M", localtime(&started));
-    printf("%-24s %-9s %-16s %.27s\n", status_text(job, "name"), status_text(job, "state"), when,
-           status_text(job, "command"));
+    printf("%-24s %-9s %-16s %.27s\n", json_text_at(job, "name"), json_text_at(job, "state"), when,
+           json_text_at(job, "command"));
 }
 
 int status_print_list(const struct strv *folders, bool as_json)

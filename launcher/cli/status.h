@@ -1,9 +1,8 @@
 /* What `ddlaunch status` says of jobs, from their records and their keepers. */
 #pragma once
 
-#include <jansson.h>
-
 #include "base/error.h"
+#include "base/json_text.h"
 #include "base/strv.h"
 
 /* The object that --json prints. Asking the keeper for the ranks may take a moment. */
@@ -12,7 +11,3 @@ json_t *status_read(const char *folder, bool with_ranks, struct error *error);
 char *status_describe(const json_t *job);
 int status_print_job(const char *folder, bool as_json, struct error *error);
 int status_print_list(const struct strv *folders, bool as_json);
-
-/* "" and 0 for what is absent. */
-const char *status_text(const json_t *object, const char *key);
-int status_number(const json_t *object, const char *key);

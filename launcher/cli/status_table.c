@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "base/json_text.h"
 #include "hostfiles/hostlist.h"
 
 enum { HISTORY_COLUMNS = 12, HOST_COLUMNS = 14, LEVELS = 8 };
@@ -88,8 +89,7 @@ static void add_number(const struct table *table, int width, double value, const
 
 static const char *text_at(const struct table *table, size_t rank, const char *key)
 {
-    const char *text = json_string_value(field(table, rank, key));
-    return text ? text : "";
+    return json_text_at(json_array_get(table->ranks, rank), key);
 }
 
 static bool is_marked(const struct table *table, size_t rank)

@@ -47,14 +47,14 @@ static void add_notes(struct buffer *out, const json_t *notes, const char *key, 
         buffer_printf(out, "(%zu earlier; --json has them all)\n", first);
     for (size_t i = first; i < count; i++) {
         const json_t *note = json_array_get(notes, i);
-        time_t when = (time_t)json_number_value(json_object_get(note, "time"));
+        time_t when = (time_t)json_number_at(note, "time");
         char clock[16];
         strftime(clock, sizeof clock, "%H:%M:%S", localtime(&when));
-        char *line = xasprintf("%s attempt %d%s: %s", clock, status_number(note, "attempt") + 1,
+        char *line = xasprintf("%s attempt %d%s: %s", clock, json_int_at(note, "attempt") + 1,
                                json_is_false(json_object_get(note, "active")) ? ", over"
                                : json_object_get(note, "cause")               ? " failed"
                                                                               : "",
-                               status_text(note, key));
+                               json_text_at(note, key));
         add_wrapped(out, line);
         free(line);
     }
@@ -63,13 +63,12 @@ static void add_notes(struct buffer *out, const json_t *notes, const char *key, 
 static void add_head(struct buffer *out, const json_t *job)
 {
     char *state = status_describe(job);
-    char *command = xasprintf("command: %.71s", status_text(job, "command"));
+    char *command = xasprintf("command: %.71s", json_text_at(job, "command"));
     add_wrapped(out, state);
     add_wrapped(out, command);
-    buffer_printf(out, "attempts: %d", status_number(job, "attempts"));
-    if (json_number_value(json_object_get(job, "lost_seconds")) > 0)
-        buffer_printf(out, "; restarts took %.1f s",
-                      json_number_value(json_object_get(job, "lost_seconds")));
+    buffer_printf(out, "attempts: %d", json_int_at(job, "attempts"));
+    if (json_number_at(job, "lost_seconds") > 0)
+        buffer_printf(out, "; restarts took %.1f s", json_number_at(job, "lost_seconds"));
     buffer_add_text(out, "\n");
     free(state);
     free(command);
@@ -142,7 +141,7 @@ int status_view_watch(const char *folder, struct error *error)
         if (!job)
             return -1;
         struct winsize size = {0};
-        is_running = strcmp(status_text(job, "state"), "running") == 0;
+        is_running = strcmp(json_text_at(job, "state"), "running") == 0;
         if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_row)
             draw(job, size.ws_row);
         else

@@ -15,6 +15,7 @@ enum run_mode {
     RUN_SCRIPT,  /* under Python, unless it is plainly something else */
     RUN_MODULE,
     RUN_PROGRAM,
+    RUN_DOCTOR, /* the agent's own file examines the node */
     RUN_MODE_COUNT,
 };
 

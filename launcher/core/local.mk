@@ -4,6 +4,8 @@ launcher_core_libcore_la_SOURCES = \
 	launcher/core/compare.c launcher/core/compare.h \
 	launcher/core/contexts.c launcher/core/contexts.h \
 	launcher/core/coordinator.c launcher/core/coordinator.h \
+	launcher/core/diagnosis.c launcher/core/diagnosis.h launcher/core/diagnosis_checks.h \
+	launcher/core/diagnosis_network.c launcher/core/diagnosis_nodes.c \
 	launcher/core/dry_run.c launcher/core/dry_run.h \
 	launcher/core/election.c launcher/core/election.h \
 	launcher/core/gpu_faults.c launcher/core/gpu_faults.h \
@@ -24,9 +26,14 @@ launcher_core_libcore_la_SOURCES = \
 	launcher/core/watch.c launcher/core/watch.h
 
 core_libs = launcher/core/libcore.la rendezvous/libcontrol.la hostfiles/libhostfiles.la \
-	launcher/os/libos.la base/libbase.la
+	launcher/os/libos.la base/libbase.la $(JANSSON_LIBS)
 
 unit_tests += tests/unit/test_link tests/unit/test_network tests/unit/test_verdict
 tests_unit_test_link_LDADD = $(core_libs) $(CMOCKA_LIBS)
 tests_unit_test_network_LDADD = $(core_libs) $(CMOCKA_LIBS)
 tests_unit_test_verdict_LDADD = $(core_libs) $(CMOCKA_LIBS)
+
+unit_tests += tests/unit/test_diagnosis tests/unit/test_watch tests/fuzz/heartbeat
+tests_unit_test_diagnosis_LDADD = $(core_libs) $(CMOCKA_LIBS)
+tests_unit_test_watch_LDADD = $(core_libs) $(CMOCKA_LIBS)
+tests_fuzz_heartbeat_LDADD = $(core_libs) $(FUZZ_LIBS)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "launcher/keeper/record.h"
+#include "base/json_text.h"
 
 enum { HISTORY_LENGTH = 12, HISTORY_MS = 5000, LONG_WAIT_MS = 2000 };
 
@@ -111,7 +111,7 @@ static json_t *describe_gpu(const struct gpu_vitals *gpu)
         return json_null();
     const struct gpu_reading *reading = &gpu->reading;
     return json_pack("{so so so so so so so so sb}", "index", if_known(gpu->index), "model",
-                     record_text(gpu->model), "celsius", if_known(reading->celsius), "percent",
+                     json_text(gpu->model), "celsius", if_known(reading->celsius), "percent",
                      if_known(reading->percent), "clock_mhz", if_known(reading->clock_mhz),
                      "throttle", if_known(reading->throttle), "ecc_errors",
                      if_known(reading->ecc_errors), "used_mib", if_known(reading->used_mib), "lost",
@@ -127,7 +127,7 @@ static json_t *describe_rank(const struct row *row, const char *host, int local_
         "step", if_known(rank->beats ? rank->step : -1), "step_seconds",
         rank->step_us ? json_real((double)rank->step_us / 1e6) : json_null(), "collectives",
         if_known(rank->tells_waits ? rank->collectives : -1), "place",
-        *rank->place ? record_text(rank->place) : json_null(), "gpu",
+        *rank->place ? json_text(rank->place) : json_null(), "gpu",
         describe_gpu(vitals_gpu_of(&row->vitals, local_rank)));
     for (int measure = 0; measure < MEASURE_COUNT; measure++) {
         json_t *history = json_array();

@@ -115,7 +115,7 @@ static void say_verdict(struct keeper *keeper)
     notices_say(keeper->notices, "%s", keeper->verdict);
     record_event(
         keeper->record, "end",
-        json_pack("{si so}", "status", keeper->exit_code, "text", record_text(keeper->verdict)));
+        json_pack("{si so}", "status", keeper->exit_code, "text", json_text(keeper->verdict)));
 }
 
 static void finish(struct keeper *keeper, struct folded *unreached)

@@ -60,7 +60,7 @@ static void take_news(struct keeper *keeper, struct site *site,
     case CHANNEL_PREPARED:
         record_event(keeper->record, "agent",
                      json_pack("{ss ss? si so}", "host", site->host->name, "user", site->host->user,
-                               "port", site->host->port, "agent", record_text(site->attach_name)));
+                               "port", site->host->port, "agent", json_text(site->attach_name)));
         crew_prepared(keeper, site);
         break;
     case CHANNEL_MEMBERSHIP:
@@ -214,9 +214,9 @@ static void record_start(const struct keeper *keeper)
     dry_run_add_command(&command, &launch->job.command);
     record_event(keeper->record, "start",
                  json_pack("{si ss so si so so}", "format", RECORD_FORMAT, "name", launch->name,
-                           "machine", record_text(machine), "pid", getpid(), "command",
-                           record_text(buffer_text(&command) + 1), "workdir",
-                           record_text(launch->job.workdir)));
+                           "machine", json_text(machine), "pid", getpid(), "command",
+                           json_text(buffer_text(&command) + 1), "workdir",
+                           json_text(launch->job.workdir)));
     buffer_free(&command);
 }
 

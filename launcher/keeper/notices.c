@@ -76,7 +76,7 @@ static void show(struct notices *notices, const char *text)
     }
     if (lines.count) {
         viewers_send(notices->viewers, VIEW_STDERR, shown.data, shown.length);
-        record_event(notices->record, "notice", json_pack("{so}", "text", record_text(text)));
+        record_event(notices->record, "notice", json_pack("{so}", "text", json_text(text)));
     }
     strv_free(&lines);
     buffer_free(&shown);

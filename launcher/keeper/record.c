@@ -208,17 +208,3 @@ int record_listener(const struct record *record)
 {
     return record ? record->listener : -1;
 }
-
-json_t *record_text(const char *text)
-{
-    json_t *string = json_string(text);
-    if (string)
-        return string;
-    char *ascii = xstrdup(text);
-    for (char *next = ascii; *next; next++)
-        if (*next & 0x80)
-            *next = '?';
-    string = json_string(ascii);
-    free(ascii);
-    return string;
-}

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 #include "base/error.h"
+#include "base/json_text.h"
 #include "base/strv.h"
 
 enum { RECORD_FORMAT = 1 };
@@ -19,8 +20,6 @@ void record_event(struct record *record, const char *event, json_t *fields);
 void record_output(struct record *record, const void *bytes, size_t length);
 /* The socket on which viewers connect, or -1. The record owns it. */
 int record_listener(const struct record *record);
-/* A JSON string, with '?' for any bytes above ASCII if the text is not UTF-8. */
-json_t *record_text(const char *text);
 
 /* Other commands' side. Folders come oldest first; `name` may be NULL for all. */
 int record_find(const char *name, struct strv *folders, struct error *error);

@@ -18,7 +18,7 @@ void summary_note(struct keeper *keeper, const char *report)
         const char *cause = lines.items[i] + strlen(MARK);
         int attempt = keeper->succession.attempts - 1;
         record_event(keeper->record, "failure",
-                     json_pack("{si so}", "attempt", attempt, "cause", record_text(cause)));
+                     json_pack("{si so}", "attempt", attempt, "cause", json_text(cause)));
         if (keeper->failure_count++ < CAUSES_SHOWN)
             strv_take(&keeper->causes, xasprintf("attempt %d: %s", attempt + 1, cause));
     }
@@ -34,8 +34,7 @@ void summary_warn(struct keeper *keeper, const struct channel_message *message)
         json_array_append_new(ranks, json_integer(warning->ranks[i]));
     record_event(keeper->record, warning->is_over ? "recovery" : "warning",
                  json_pack("{si ss so so}", "attempt", message->number, "kind",
-                           kinds[warning->kind], "ranks", ranks, "text",
-                           record_text(message->text)));
+                           kinds[warning->kind], "ranks", ranks, "text", json_text(message->text)));
     keeper->warning_count += !warning->is_over;
     notices_say(keeper->notices, "%s%s", warning->is_over ? "" : "warning: ", message->text);
 }

@@ -66,6 +66,12 @@ char *process_find_program(const char *name, const char *path)
     return found;
 }
 
+char *process_find_python(const char *chosen, const char *path)
+{
+    char *python = process_find_program(chosen ? chosen : "python3", path);
+    return python || chosen ? python : process_find_program("python", path);
+}
+
 int process_exit_code(int wait_status)
 {
     return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);

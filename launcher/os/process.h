@@ -29,6 +29,8 @@ pid_t process_fork(int (*body)(void *context), const struct process_options *opt
 
 /* The executable file that `name` means under this PATH, or NULL. The caller frees it. */
 char *process_find_program(const char *name, const char *path);
+/* The same for `chosen`, or if that is NULL for python3 or else python. */
+char *process_find_python(const char *chosen, const char *path);
 /* The shell's view of a wait status: the exit code, or 128 + the signal. */
 int process_exit_code(int wait_status);
 /* Renames this process in ps, and overwrites `argv` to do so. A process that cleans up after

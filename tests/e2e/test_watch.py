@@ -60,7 +60,7 @@ def test_a_script_with_its_own_port_is_told_of_store_rank0(tmp_path):
     with Job(tmp_path, program) as job:
         job.expect(f"waiting for a store at localhost:{port}, .* --store rank0")
     with Job(tmp_path, "--store", "rank0", program, name="cured") as job:
-        assert job.process.wait(120) == 0
+        assert job.wait() == 0
 
 
 def test_a_stopped_child_of_a_rank_is_named_across_hosts(cluster):
@@ -100,7 +100,7 @@ def test_hang_timeout_blames_the_rank_that_is_behind_and_restarts(tmp_path):
         exec sleep 600"""
     flags = ["--nproc-per-node", 3, "--hang-timeout", 3, "--max-restarts", 1, "--no-python"]
     with Job(tmp_path, *flags, "sh", "-c", beats) as job:
-        assert job.process.wait(120) == 0
+        assert job.wait() == 0
     cause = r"rank 1 on \S+ has not reached the step where 2 others have waited .*--hang-timeout"
     job.expect(f"first cause: {cause}")
     job.expect(rf"finished after 2 attempts .* restarts took .*\n.*attempt 1: {cause}")
@@ -133,7 +133,7 @@ def test_without_a_secret_a_place_is_told_only_on_its_own_node(cluster):
         return Job(cluster.workdir, *flags, program, via=via, name=f"node{node}")
 
     with on(0) as first, on(1) as second:
-        assert first.process.wait(120) == second.process.wait(120) == 124, first.said()
+        assert first.wait() == second.wait() == 124, first.said()
     first.expect(r"first cause: rank 1 on \S+ has not reached the rendezvous")
     second.expect(r"rank 1 is at \S+program.py:5 in <module>")
     assert "program.py" not in first.said()
@@ -172,7 +172,7 @@ def test_the_hook_leaves_an_unknown_pytorch_alone(tmp_path):
         """,
     )
     with Job(tmp_path, program, env=PLAIN) as job:
-        assert job.process.wait(120) == 0
+        assert job.wait() == 0
     assert job.said() == "_create_c10d_store\n"
 
 
@@ -247,7 +247,7 @@ def test_a_hung_nvidia_smi_harms_nothing(tmp_path):
         )
         assert rank[0]["gpu"]["model"] == H100 and rank[0]["gpu"]["celsius"] is None
         job.tell("done", "")
-        assert job.process.wait(120) == 0 and not job.warnings()
+        assert job.wait() == 0 and not job.warnings()
 
 
 def test_the_c_heartbeat_needs_only_its_header(tmp_path):
