@@ -325,3 +325,9 @@ def test_sync_and_pull_work_with_an_image(hosts):
     result = in_image(hosts, "node1", "--sync", "--pull=out", "sh", "-c", script)
     assert "/.ddlaunch/sync/" in result.stdout
     assert (hosts.workdir / "out").read_text() == "sent\n"
+
+
+def test_the_doctor_examines_the_image_and_not_the_host(hosts):
+    result = hosts.run("ddlaunch", "doctor", "-w", "node[1-2]", "--image", "base")
+    assert re.search(r"ok +firewall +node\[1-2\]: free ports are open", result.stdout)
+    assert re.search(r"ok +torch +node\[1-2\]: none", result.stdout)

@@ -294,3 +294,10 @@ def test_a_preempted_ddtrain_job_ends_with_the_undisturbed_adapter(slurm):
     assert 0 < int(re.search(r"resum\D*(\d+)", slurm.log())[1]) < steps
     adapters = [slurm.workdir / out / "adapter_model.safetensors" for out in ("calm", "out")]
     assert adapters[0].read_bytes() == adapters[1].read_bytes()
+
+
+def test_the_doctor_examines_the_allocation(slurm):
+    flags = ["--env", "PYTHON_EXEC=/usr/bin/python3", "--env", "PATH=/usr/bin:/bin"]
+    result = salloc(slurm, "-N2", "ddlaunch", "doctor", *flags)
+    assert re.search(r"ok +launch +n\[1-2\]: ", result.stdout)
+    assert re.search(r"ok +firewall +n\[1-2\]: ", result.stdout)
