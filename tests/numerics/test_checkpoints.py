@@ -8,6 +8,7 @@ import shutil
 import signal
 import struct
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -95,11 +96,21 @@ def test_term_does_not_wait_for_a_frozen_peer():
     assert kit.saved_steps() == kit.column("step")[-1:]
 
 
-def test_term_does_not_wait_for_a_stalled_reader():
+@contextmanager
+def held_after_step_1():
+    """A run whose stdout is a full pipe, and that pipe's other end."""
     unread, full = os.pipe()
     os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
-    with subprocess.Popen(kit.command(), stdout=full) as rank, open(unread), open(full, "w"):
-        wait_until(lambda: Path("out/metrics.jsonl").exists() and kit.metrics())
+    pipes = {"stdout": full, "stderr": subprocess.PIPE}
+    with subprocess.Popen(kit.command(), **pipes) as rank, open(unread) as reader:
+        os.close(full)
+        events = Path("out/tensorboard")
+        wait_until(lambda: any(b"train/loss" in f.read_bytes() for f in events.glob("*[0-9]")))
+        yield rank, reader
+
+
+def test_term_does_not_wait_for_a_stalled_reader():
+    with held_after_step_1() as (rank, _):
         rank.terminate()
         assert rank.wait(DEADLINE) == 75
     assert kit.saved_steps() == [1]
@@ -298,12 +309,26 @@ def test_a_full_disk_never_costs_the_last_sound_checkpoint():
     assert kit.checkpoints("after")[0].read_bytes() == sound.read_bytes()
 
 
-def test_a_run_whose_folder_was_removed_still_saves():
+@pytest.mark.parametrize("folder", ["out", "out/checkpoints"])
+def test_a_run_whose_folder_was_removed_still_saves(folder):
     with kit.ranks(kit.command(**LONG)) as (rank,):
         rank.pass_step(5)
-        shutil.rmtree("out/checkpoints")
+        Path(folder).rename("removed")
         rank.finish()
     assert kit.saved_steps() == [150]
+    assert kit.column("step") == list(range(1, 151))
+
+
+def test_a_forgotten_run_leaves_alone_the_one_that_replaced_its_folder():
+    kit.train(out="new")
+    with held_after_step_1() as (forgotten, reader):
+        shutil.rmtree("out")
+        Path("new").rename("out")
+        before = kit.contents("out")
+        reader.close()
+        assert b"now belongs to another run" in forgotten.stderr.read()
+        assert forgotten.wait(DEADLINE) == 1
+    assert kit.contents("out") == before
 
 
 def test_the_adapter_in_out_follows_the_checkpoints():

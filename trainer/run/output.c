@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -30,26 +31,28 @@ void output_remove_matching(const char *folder, const char *pattern)
 }
 
 /* Fails with EWOULDBLOCK in errno if another process has the lock. */
-static int try_lock(struct output *output, const char *host, struct error *error)
+static int try_lock(struct output *output, struct error *error)
 {
-    output->lock = open(output->lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    output->is_writer = output->lock >= 0 && flock(output->lock, LOCK_EX | LOCK_NB) == 0;
-    if (!output->is_writer) {
-        file_close(&output->lock);
+    int fd = open(output->lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (fd < 0 || flock(fd, LOCK_EX | LOCK_NB) < 0) {
+        file_close(&fd);
         return error_errno(error, "cannot lock %s", output->lock_path);
     }
+    file_close(&output->lock);
+    output->lock = fd;
+    output->is_writer = true;
     /* The name is only a hint for the next run, so a full disk may go without it. */
-    if (ftruncate(output->lock, 0) == 0 && file_write_all(output->lock, host, strlen(host)) == 0)
-        fsync(output->lock);
+    if (ftruncate(fd, 0) == 0 && file_write_all(fd, output->host, strlen(output->host)) == 0)
+        fsync(fd);
     return 0;
 }
 
 /* The host that the lock's file names, if that is not ours, or else "". */
-static char *other_holder(const struct output *output, const char *host)
+static char *other_holder(const struct output *output)
 {
     struct buffer name = {0};
     if (file_read(output->lock_path, HOST_NAME_BYTES, &name, &(struct error){0}) < 0 ||
-        strcmp(buffer_text(&name), host) == 0)
+        strcmp(buffer_text(&name), output->host) == 0)
         buffer_truncate(&name, 0);
     return buffer_take(&name);
 }
@@ -72,7 +75,7 @@ static int outwait(struct output *output, const struct ddlora *job, const char *
              output->folder, LEASE_SECONDS);
     int64_t deadline_ms = clock_now_ms() + (int64_t)LEASE_SECONDS * 1000;
     int result;
-    while ((result = try_lock(output, job->place.host, error)) < 0 && errno == EWOULDBLOCK &&
+    while ((result = try_lock(output, error)) < 0 && errno == EWOULDBLOCK &&
            clock_now_ms() < deadline_ms && !job->stop)
         usleep(LOCK_PAUSE_US);
     return result;
@@ -90,10 +93,10 @@ static int refuse(const struct output *output, const char *holder, struct error 
 
 static int lock_folder(struct output *output, const struct ddlora *job, struct error *error)
 {
-    int result = try_lock(output, job->place.host, error);
+    int result = try_lock(output, error);
     if (result == 0 || errno != EWOULDBLOCK)
         return result;
-    char *holder = other_holder(output, job->place.host);
+    char *holder = other_holder(output);
     if (!*holder || !is_restart() || outwait(output, job, holder, error) < 0)
         result = job->stop ? error_set(error, "stopped") : refuse(output, holder, error);
     else
@@ -141,6 +144,7 @@ int output_claim(struct output *output, const struct ddlora *job, struct group *
 {
     const char *folder = job->options.out;
     *output = (struct output){.folder = folder,
+                              .host = job->place.host,
                               .checkpoints = xasprintf("%s/checkpoints", folder),
                               .lock_path = xasprintf("%s/.lock", folder),
                               .lock = -1};
@@ -155,10 +159,34 @@ int output_claim(struct output *output, const struct ddlora *job, struct group *
     return 0;
 }
 
-bool output_take_over(struct output *output, const char *host)
+bool output_take_over(struct output *output)
 {
     struct error ignored;
-    return try_lock(output, host, &ignored) == 0;
+    return !output->is_taken && try_lock(output, &ignored) == 0;
+}
+
+/* On NFS, a file that another machine has removed is stale, and its number may be in use again. */
+static bool is_another_file(int fd, const struct stat *named)
+{
+    struct stat held;
+    return fstat(fd, &held) < 0 ? errno == ESTALE : held.st_ino != named->st_ino;
+}
+
+bool output_may_write(struct output *output)
+{
+    if (!output->is_writer)
+        return false;
+    struct stat named;
+    struct error ignored;
+    if (stat(output->lock_path, &named) == 0)
+        output->is_taken = is_another_file(output->lock, &named);
+    else if (errno == ENOENT && file_make_directories(output->folder, 0777, &ignored) == 0)
+        try_lock(output, &ignored);
+    if (output->is_taken) {
+        file_close(&output->lock);
+        output->is_writer = false;
+    }
+    return output->is_writer;
 }
 
 void output_close(struct output *output)

@@ -6,11 +6,12 @@
 #include "trainer/job.h"
 
 struct output {
-    const char *folder;
+    const char *folder, *host;
     char *checkpoints; /* the folder for them */
     char *lock_path;
     int lock;
     bool is_writer;
+    bool is_taken;      /* by another run, since this one began */
     int64_t sound_step; /* of the newest checkpoint here that this rank has read or written, or 0 */
 };
 
@@ -18,7 +19,10 @@ struct output {
 int output_claim(struct output *output, const struct ddlora *job, struct group *group,
                  struct error *error);
 /* Becomes the writer if the writer has gone. */
-bool output_take_over(struct output *output, const char *host);
+bool output_take_over(struct output *output);
+/* Whether this rank is still the writer; ask before each write. A lock that someone has removed,
+ * perhaps with the whole folder, is made again, unless another run got there first. */
+bool output_may_write(struct output *output);
 /* Accepts a zeroed output. */
 void output_close(struct output *output);
 

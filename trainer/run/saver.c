@@ -129,7 +129,7 @@ void saver_collect(struct saver *saver, bool wait)
 
 void saver_start(struct saver *saver)
 {
-    if (!saver->run->output.is_writer)
+    if (!output_may_write(&saver->run->output))
         return;
     saver_collect(saver, true);
     struct error error;
@@ -143,7 +143,7 @@ void saver_start(struct saver *saver)
 
 int saver_save(struct saver *saver, struct error *error)
 {
-    if (!saver->run->output.is_writer)
+    if (!output_may_write(&saver->run->output))
         return 0;
     saver_collect(saver, true);
     return conclude(saver, copy_state(saver, error) < 0 ? -1 : write_files(saver, error), error);
@@ -158,7 +158,7 @@ static bool is_on_disk(const struct run *run)
 static bool must_stand_in(struct run *run)
 {
     for (int try = 0; try < TAKE_OVER_TRIES && !is_on_disk(run); try++) {
-        if (output_take_over(&run->output, run->job->place.host))
+        if (output_take_over(&run->output))
             return !is_on_disk(run);
         usleep(TAKE_OVER_PAUSE_US);
     }
@@ -168,7 +168,7 @@ static bool must_stand_in(struct run *run)
 void saver_rescue(struct saver *saver)
 {
     struct run *run = saver->run;
-    if (run->history.step == 0 || !(run->output.is_writer || must_stand_in(run)))
+    if (run->history.step == 0 || !(output_may_write(&run->output) || must_stand_in(run)))
         return;
     struct error error;
     if (saver_save(saver, &error) < 0 ||

@@ -210,8 +210,8 @@ static void write_metrics(struct loop *loop)
 {
     struct run *run = &loop->run;
     struct error error;
-    bool failed =
-        run->output.is_writer && history_write(&run->history, run->output.folder, &error) < 0;
+    bool failed = output_may_write(&run->output) &&
+                  history_write(&run->history, run->output.folder, &error) < 0;
     if (failed && !loop->metrics_failing)
         job_note(run->job, "%s", error.text);
     loop->metrics_failing = failed;
@@ -240,6 +240,9 @@ static int take_all_steps(struct loop *loop, struct error *error)
         if (evaluation_due(run) && evaluate(loop, error) < 0)
             return -1;
         write_metrics(loop);
+        if (run->output.is_taken)
+            return error_set(error, "%s was removed or unlocked, and now belongs to another run",
+                             run->output.folder);
         if (run->history.step > first)
             tell_step(loop);
         saver_collect(&loop->saver, false);
