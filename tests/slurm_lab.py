@@ -82,9 +82,9 @@ class Slurm:
         self.run("sbatch", "-p", "high", "-N3", "--exclusive", "-o", "/dev/null", "--wrap", "true")
 
     def hasten(self, job):
-        """Skips the two minutes that a requeued job waits."""
+        """Cuts a requeued job's wait. Nodes refuse it in the second in which it was killed."""
         assert self.wait_for_rest(job) == "PENDING", self.log()
-        self.run("scontrol", "update", f"jobid={job}", "StartTime=now")
+        self.run("scontrol", "update", f"jobid={job}", "StartTime=now+2")
         wait_until(lambda: self.show(job, "JobState") != "PENDING", "the next run")
 
     def clear(self):

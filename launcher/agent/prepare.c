@@ -229,6 +229,10 @@ static int inspect(struct prepared *node, struct error *error)
         session_say(node->session, CHANNEL_NODE_NOTICE,
                     "using %s, not your %s; --setup can choose another Python", python,
                     job->caller_python);
+    char *gpus = gpus_describe(&node->gpus);
+    if (node->gpus.count)
+        session_say(node->session, CHANNEL_GPUS, "%s", gpus);
+    free(gpus);
     node->info.script = node->program.script;
     node->info.name = job->host;
     node->info.is_spare = job->is_spare;

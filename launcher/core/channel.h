@@ -43,6 +43,7 @@ enum channel_type {
     CHANNEL_PLAN,        /* text for --dry-run */
     CHANNEL_SIGNALLED,   /* number: a signal that came from Slurm */
     CHANNEL_UNSAVED,     /* a rank died of the signal to stop, and so saved nothing */
+    CHANNEL_GPUS,        /* text: this node's, as gpus_describe gives them */
     CHANNEL_IMAGE,       /* text: which build of the image this node has */
     CHANNEL_FAILED,      /* code, text: this agent is done; number: 1 if its node is unfit */
     CHANNEL_ENDED,       /* code, text: the coordinator's verdict */

@@ -85,6 +85,13 @@ static void take_news(struct keeper *keeper, struct site *site,
     case CHANNEL_NODE_NOTICE:
         notices_say_of(keeper->notices, site->host->name, message->text);
         break;
+    case CHANNEL_GPUS:
+        record_event(
+            keeper->record, "gpus",
+            json_pack("{ss so}", "host", site->host->name, "text", json_text(message->text)));
+        if (keeper->launch->job.is_dry_run)
+            notices_say_of(keeper->notices, site->host->name, message->text);
+        break;
     case CHANNEL_IMAGE:
         folded_add(&keeper->images, site->host->name, message->text);
         break;

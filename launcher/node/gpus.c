@@ -221,6 +221,18 @@ void gpus_keep_visible(struct gpu_list *list, const char *visible)
     free(names);
 }
 
+char *gpus_describe(const struct gpu_list *list)
+{
+    struct buffer text = {0};
+    for (size_t first = 0, end = 0; first < list->count; first = end) {
+        while (end < list->count && strcmp(list->items[end].model, list->items[first].model) == 0)
+            end++;
+        buffer_printf(&text, "%zu x %s, ", end - first, list->items[first].model);
+    }
+    buffer_printf(&text, "driver %s%s", list->driver, list->has_nvswitch ? ", NVSwitch" : "");
+    return buffer_take(&text);
+}
+
 void gpus_free(struct gpu_list *list)
 {
     free(list->items);

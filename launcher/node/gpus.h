@@ -32,4 +32,6 @@ void gpus_query(struct children *children, const struct strv *env, gpus_cb *call
 struct gpu_list gpus_parse(const struct capture_result *result);
 /* Keeps the GPUs that this CUDA_VISIBLE_DEVICES shows, in its order. NULL shows all. */
 void gpus_keep_visible(struct gpu_list *list, const char *visible);
+/* As in "8 x NVIDIA H100, driver 535.183.01, NVSwitch". The caller frees it. */
+char *gpus_describe(const struct gpu_list *list);
 void gpus_free(struct gpu_list *list);

@@ -15,6 +15,7 @@ import pytest
 
 from docker_lab import PYTHON_MOUNTS, Engine, root_file_system
 from harness import TESTS, Cluster, run, wait_until
+from launching import children_of
 from slurm_lab import Slurm
 
 ALL_REDUCE = """
@@ -216,6 +217,17 @@ def test_no_container_outlives_its_job(hosts, victim):
             os.kill(int(run("ps", "-o", "ppid=", client).stdout), signal.SIGKILL)
             assert "node2" in job.communicate(timeout=60)[0] and job.returncode == 125
         wait_until(lambda: not containers(hosts), "the containers to go")
+
+
+def test_a_container_runs_on_through_a_lost_ssh_connection(hosts, launch):
+    script = "echo up; until [ -e go ]; do sleep 0.05; done; echo finished"
+    job = launch("-w", "node1", "--image=base", "sh", "-c", script, on=hosts)
+    job.wait_for("up")
+    for connection in children_of(job.keeper):
+        os.kill(connection, signal.SIGKILL)
+    job.wait_for("connected again")
+    (hosts.workdir / "go").touch()
+    assert job.wait() == 0 and "finished" in job.out
 
 
 def test_under_slurm_a_container_keeps_to_the_allocation_and_saves_when_preempted():

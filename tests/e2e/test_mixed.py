@@ -9,7 +9,11 @@ from harness import TESTS
 
 H100 = "8 NVIDIA H100 80GB HBM3, fabric.state=Completed; driver 535.183.01"
 MIXED = [H100, "4 NVIDIA A40; driver 550.90.07", "4 NVIDIA L40S; driver 580.65.06"]
-SHOW = ["sh", "-c", 'echo "$DDLAUNCH_HOST of $WORLD_SIZE nvls=$NCCL_NVLS_ENABLE ib=$NCCL_IB_DISABLE"']
+SHOW = [
+    "sh",
+    "-c",
+    'echo "$DDLAUNCH_HOST of $WORLD_SIZE nvls=$NCCL_NVLS_ENABLE ib=$NCCL_IB_DISABLE"',
+]
 # An adapter as the kernel shows it, in the host's own mount namespace.
 ADD_RDMA = """
 mount -t tmpfs tmpfs /sys/class && mkdir -p /sys/class/infiniband/mlx5_0/ports/1 &&
@@ -33,10 +37,20 @@ def about(word, lines):
     return [line for line in lines if word in line]
 
 
+def test_agents_report_their_gpus(cluster):
+    assert sorted(about("driver", launch(cluster, MIXED, "--dry-run")[1])) == [
+        "ddlaunch: node1: 8 x NVIDIA H100 80GB HBM3, driver 535.183.01, NVSwitch",
+        "ddlaunch: node2: 4 x NVIDIA A40, driver 550.90.07",
+        "ddlaunch: node3: 4 x NVIDIA L40S, driver 580.65.06",
+    ]
+
+
 def test_only_the_nvswitch_node_of_a_mixed_job_loses_nvls(cluster):
     ranks, said = launch(cluster, MIXED)
     assert ranks == (
-        ["node1 of 16 nvls=0 ib="] * 8 + ["node2 of 16 nvls= ib="] * 4 + ["node3 of 16 nvls= ib="] * 4
+        ["node1 of 16 nvls=0 ib="] * 8
+        + ["node2 of 16 nvls= ib="] * 4
+        + ["node3 of 16 nvls= ib="] * 4
     )
     [line] = about("NCCL_NVLS_ENABLE=0", said)
     assert "NVSwitch is only on node1" in line

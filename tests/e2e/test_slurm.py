@@ -3,10 +3,13 @@
 import os
 import re
 import shutil
+import signal
 
 import pytest
 
 from harness import is_running, run, wait_until
+from launching import parent_of
+from numerics.kit import command, write_model, write_samples
 from slurm_lab import Slurm
 
 SHOW = (
@@ -69,8 +72,8 @@ def slurm(shared_slurm):
     shared_slurm.clear()
 
 
-def salloc(slurm, request, *command, **options):
-    return slurm.run("salloc", "-Q", *request.split(), *command, **options)
+def salloc(slurm, request, *words, **options):
+    return slurm.run("salloc", "-Q", *request.split(), *words, **options)
 
 
 def ranks(output):
@@ -125,8 +128,8 @@ def test_w_and_x_narrow_the_allocation(slurm):
 
 
 def test_missing_gpus_are_reported(slurm):
-    command = ["ddlaunch", "sh", "-c", SHOW]
-    result = salloc(slurm, "-N2 --gres=gpu:3", *command, env={"FAKE_GPUS": "2 NVIDIA L40S"})
+    launch = ["ddlaunch", "sh", "-c", SHOW]
+    result = salloc(slurm, "-N2 --gres=gpu:3", *launch, env={"FAKE_GPUS": "2 NVIDIA L40S"})
     assert "Slurm allocated 3 GPUs here, but 2 can be seen" in result.stderr
     assert len(ranks(result.stdout)) == 4
 
@@ -171,6 +174,14 @@ def test_a_crash_is_blamed_restarted_and_not_requeued(slurm):
     assert slurm.wait_for_rest(job) == "FAILED" and slurm.show(job, "ExitCode") == "7:0"
     assert re.search(r"first cause: rank 1 on n\d exited with code 7", slurm.log())
     assert not list(slurm.workdir.glob(".log*"))
+
+
+def test_a_lost_agent_is_started_again(slurm):
+    slurm.submit("-N2 -w n[1-2]", "ddlaunch --max-restarts 1 saver.py 0")
+    slurm.wait_for_log("pid", 2)
+    os.kill(parent_of(re.search(r"n2:1\] pid (\d+)", slurm.log())[1]), signal.SIGKILL)
+    slurm.wait_for_log("pid", 4)
+    assert "first cause: n2 was lost" in slurm.log()
 
 
 def test_a_pytorch_job_is_preempted_requeues_resumes_and_finishes(slurm):
@@ -253,10 +264,10 @@ def test_a_preempted_salloc_exits_75(slurm):
 
 def test_the_time_limit_requeues_only_a_program_that_saves_and_advances(slurm):
     def submit(node, program):
-        return slurm.submit(f"-w {node} -t1 -o {node}", f"ddlaunch --save-before 56 {program}")
+        return slurm.submit(f"-w {node} -t1 -o {node}", f"ddlaunch --save-before 54 {program}")
 
     good = submit("n1", "saver.py 0 talk")
-    stuck = submit("n2", "saver.py 0")
+    stuck = submit("n2", "sh -c 'trap exit TERM; sleep 600 & wait'")
     unsaved = submit("n3", "sh -c 'while echo step; do sleep 0.1; done'")
     logs = [slurm.workdir / node for node in ("n1", "n2", "n3")]
     wait_until(lambda: all(log.exists() and "time limit" in log.read_text() for log in logs))
@@ -272,8 +283,6 @@ def test_the_time_limit_requeues_only_a_program_that_saves_and_advances(slurm):
 
 @pytest.mark.skipif(not shutil.which("ddtrain"), reason="needs ddtrain")
 def test_a_preempted_ddtrain_job_ends_with_the_undisturbed_adapter(slurm):
-    from numerics.kit import command, write_model, write_samples
-
     write_model(slurm.workdir / "model")
     write_samples(slurm.workdir / "data.jsonl", 23)
     steps = 150
@@ -294,6 +303,20 @@ def test_a_preempted_ddtrain_job_ends_with_the_undisturbed_adapter(slurm):
     assert 0 < int(re.search(r"resum\D*(\d+)", slurm.log())[1]) < steps
     adapters = [slurm.workdir / out / "adapter_model.safetensors" for out in ("calm", "out")]
     assert adapters[0].read_bytes() == adapters[1].read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("ddtrain"), reason="needs ddtrain")
+def test_ddtrain_is_requeued_at_the_time_limit_only_with_a_new_checkpoint(slurm):
+    write_model(slurm.workdir / "model")
+    write_samples(slurm.workdir / "data.jsonl", 23)
+    (slurm.workdir / "ddtrain").write_text("#!/bin/sh\nwhile echo stuck; do sleep 1; done\n")
+    (slurm.workdir / "ddtrain").chmod(0o755)
+    launch = "ddlaunch --save-before 51"
+    good = slurm.submit("-t1", " ".join([launch, *command(steps=10**6)]))
+    stuck = slurm.submit("-t1 -o stuck", f"{launch} ./ddtrain --out elsewhere")
+    slurm.wait_for_log("requeueing")
+    assert [slurm.wait_for_rest(job) for job in (good, stuck)] == ["PENDING", "FAILED"]
+    assert "this run has added no checkpoint" in (slurm.workdir / "stuck").read_text()
 
 
 def test_the_doctor_examines_the_allocation(slurm):
