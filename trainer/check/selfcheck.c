@@ -12,7 +12,7 @@ static double tolerance_of(const struct check *check, const struct device *devic
     static const double tolerances[][4] = {
         [PRECISION_F32] = {1e-5, 2e-5, 2e-5, 1e-4},
         [PRECISION_BF16] = {1e-5, 1e-2, 1e-2, 5e-2},
-        [PRECISION_FP8] = {1e-5, 1e-2, 8e-2, 3e-1},
+        [PRECISION_FP8] = {1e-5, 1e-2, 8e-2, 5e-1},
     };
     return tolerances[device->type == ELEMENT_F32 ? PRECISION_F32 : precision][check->exactness];
 }

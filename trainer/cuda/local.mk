@@ -54,7 +54,7 @@ tests_gpu_stand_in_ddlora_cuda_la_CPPFLAGS = $(CUDA_HOST_CPPFLAGS) -U_FORTIFY_SO
 tests_gpu_stand_in_ddlora_cuda_la_CXXFLAGS = $(AM_CXXFLAGS) -Wno-unknown-pragmas -Wno-shadow \
 	-fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error
 tests_gpu_stand_in_ddlora_cuda_la_LIBADD = trainer/cuda/libhost.la base/libbase.la -lcublasLt \
-	-lpthread
+	-ldnnl -lpthread
 tests_gpu_stand_in_ddlora_cuda_la_LDFLAGS = $(BACKEND_LDFLAGS) $(CUDA_LDFLAGS) -rpath /nowhere
 
 noinst_PROGRAMS += tests/gpu/cudnn_compile

@@ -1,8 +1,8 @@
 /* The calls of cuBLASLt that need a GPU. The descriptors are the real library's. */
 #include <cublasLt.h>
 #include <cuda_fp8.h>
+#include <dnnl.h>
 
-#include <numeric>
 #include <vector>
 
 #include "tests/gpu/stand_in/stand_in.h"
@@ -63,12 +63,13 @@ struct Matrix {
         return f16_to_float(__nv_cvt_fp8_to_halfraw(((const uint8_t *)data)[index], kind).x);
     }
 
-    std::vector<std::vector<float>> lines(bool of_columns) const
+    /* Without gaps. */
+    std::vector<float> widened() const
     {
-        std::vector<std::vector<float>> all(of_columns ? columns : rows);
+        std::vector<float> all(rows * columns);
         for (int64_t column = 0; column < columns; column++)
             for (int64_t row = 0; row < rows; row++)
-                all[of_columns ? column : row].push_back(at(row, column));
+                all[column * rows + row] = at(row, column);
         return all;
     }
 };
@@ -116,7 +117,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
                               cublasLtMatrixLayout_t Cdesc, void *D, cublasLtMatrixLayout_t Ddesc,
                               const cublasLtMatmulAlgo_t *algo, void *, size_t, cudaStream_t stream)
 {
-    OnDevice access(stream);
+    enter_device(stream);
     Matrix a(A, Adesc, algo->data[0]), b(B, Bdesc, algo->data[1]);
     Matrix c(C, Cdesc, algo->data[2]), d(D, Ddesc, algo->data[3]);
     bool turn_a = OF_PRODUCT(int32_t, TRANSA) == CUBLAS_OP_T;
@@ -125,9 +126,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
         REQUIRE(b.is_fp8() && turn_a && !turn_b && a.suits_fp8() && b.suits_fp8() && d.suits_fp8());
     else
         REQUIRE(a.type == b.type && (d.type == a.type || d.type == CUDA_R_32F));
-    auto left = a.lines(turn_a), right = b.lines(!turn_b);
-    REQUIRE((int64_t)left.size() == d.rows && (int64_t)right.size() == d.columns);
-    REQUIRE(left[0].size() == right[0].size());
+    int64_t inner = turn_a ? a.rows : a.columns;
+    REQUIRE(d.rows == (turn_a ? a.columns : a.rows) && d.columns == (turn_b ? b.rows : b.columns));
+    REQUIRE(inner == (turn_b ? b.columns : b.rows));
+    std::vector<float> sums(d.rows * d.columns); /* oneDNN is row-major */
+    REQUIRE(dnnl_sgemm(turn_b ? 'T' : 'N', turn_a ? 'T' : 'N', d.columns, d.rows, inner, 1,
+                       b.widened().data(), b.rows, a.widened().data(), a.rows, 0, sums.data(),
+                       d.rows) == dnnl_success);
     double factor = *(const float *)alpha * (setting("STAND_IN_FAULTY", 0) ? 1.02 : 1) *
                     scale_at(OF_PRODUCT(const float *, A_SCALE_POINTER), a) *
                     scale_at(OF_PRODUCT(const float *, B_SCALE_POINTER), b);
@@ -136,8 +141,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
     const void *bias = OF_PRODUCT(const void *, BIAS_POINTER);
     for (int64_t j = 0; j < d.columns; j++) {
         for (int64_t i = 0; i < d.rows; i++) {
-            double sum =
-                factor * std::inner_product(left[i].begin(), left[i].end(), right[j].begin(), 0.0);
+            double sum = factor * sums[j * d.rows + i];
             sum += kept != 0 ? kept * c.at(i, j) : 0;
             sum += biased ? element_get(bias, d.element(), i) : 0;
             element_set(D, d.element(), j * d.leading + i, (float)sum);

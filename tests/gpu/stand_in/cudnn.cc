@@ -345,7 +345,7 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t descriptor,
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t executionPlan,
                                   cudnnBackendDescriptor_t variantPack)
 {
-    OnDevice access(stream_of_handle);
+    enter_device(stream_of_handle);
     const auto &pack = ((const Descriptor *)variantPack)->attributes;
     const std::vector<int64_t> &ids = pack.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
     std::map<int64_t, void *> pointers;

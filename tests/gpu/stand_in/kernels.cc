@@ -42,7 +42,7 @@ template <typename Kernel, typename... Arguments>
 static cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, Kernel kernel,
                                       Arguments... arguments)
 {
-    OnDevice access(config->stream);
+    enter_device(config->stream);
     run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); });
     return cudaSuccess;
 }

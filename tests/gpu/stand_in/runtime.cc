@@ -1,9 +1,11 @@
-/* The CUDA runtime. Each allocation ends at an unmapped page, starts as NaNs, and faults when the
- * host touches it. Work is done at once, so the order of a stream is not tested. */
+/* The CUDA runtime. Each allocation ends at an unmapped page, starts as NaNs, and faults if the
+ * host touches it between a transfer and the next work. Work is done at once, so the order of a
+ * stream is not tested. */
 #include <sys/mman.h>
 
 #include <cstring>
 #include <map>
+#include <utility>
 
 #include "tests/gpu/stand_in/stand_in.h"
 
@@ -15,6 +17,7 @@ constexpr size_t page_bytes = 4096, alignment_bytes = 256;
 struct Allocation {
     char *pages;
     size_t mapped_bytes, bytes;
+    int access;
 };
 
 std::map<const void *, Allocation> allocations;
@@ -34,8 +37,9 @@ size_t all_bytes()
 
 void protect(int access)
 {
-    for (const auto &[start, allocation] : allocations)
-        mprotect(allocation.pages, allocation.mapped_bytes, access);
+    for (auto &[start, allocation] : allocations)
+        if (std::exchange(allocation.access, access) != access)
+            mprotect(allocation.pages, allocation.mapped_bytes, access);
 }
 
 bool is_allocated(const void *start, size_t bytes)
@@ -54,15 +58,10 @@ bool is_device_memory(const void *address)
     return is_allocated(address, 1);
 }
 
-OnDevice::OnDevice(cudaStream_t stream)
+void enter_device(cudaStream_t stream)
 {
     REQUIRE(stream == (cudaStream_t)&the_stream);
     protect(PROT_READ | PROT_WRITE);
-}
-
-OnDevice::~OnDevice()
-{
-    protect(PROT_NONE);
 }
 
 cudaError_t cudaMalloc(void **devPtr, size_t size)
@@ -77,7 +76,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
     memset(pages, 0xff, mapped_bytes);
     mprotect(pages, mapped_bytes + page_bytes, PROT_NONE);
     *devPtr = pages + mapped_bytes - rounded(size, alignment_bytes);
-    allocations[*devPtr] = {pages, mapped_bytes, size};
+    allocations[*devPtr] = {pages, mapped_bytes, size, PROT_NONE};
     used_bytes += size;
     return cudaSuccess;
 }
@@ -100,7 +99,7 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
 
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)
 {
-    OnDevice access(stream);
+    enter_device(stream);
     REQUIRE(is_allocated(devPtr, count));
     memset(devPtr, value, count);
     return cudaSuccess;
@@ -109,10 +108,12 @@ cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t 
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
-    OnDevice access(stream);
+    enter_device(stream);
     REQUIRE(is_allocated(dst, count) == (kind != cudaMemcpyDeviceToHost));
     REQUIRE(is_allocated(src, count) == (kind != cudaMemcpyHostToDevice));
     memcpy(dst, src, count);
+    if (kind != cudaMemcpyDeviceToDevice)
+        protect(PROT_NONE);
     return cudaSuccess;
 }
 

@@ -28,12 +28,8 @@ inline long setting(const char *name, long usual)
     return text ? strtol(text, nullptr, 10) : usual;
 }
 
-/* Device memory can be touched only while one of these lives. */
-struct OnDevice {
-    explicit OnDevice(cudaStream_t stream);
-    ~OnDevice();
-};
-
+/* Comes before any work on device memory. */
+void enter_device(cudaStream_t stream);
 bool is_device_memory(const void *address);
 
 extern uint3 threadIdx, blockIdx;

@@ -1,0 +1,211 @@
+"""GPU training: ddtrain beside PEFT, on the same weights, adapter and samples.
+
+    python tests/bench/train_gpu.py [--shape llama-3.2-1b] [--model DIR]
+
+Both sides train rank 16 on all linears, on whole documents and on short samples, which both pack.
+Every step takes the same samples, so the losses show the sides learning alike. Times are medians of
+whole optimizer steps after a warm-up. Memory is the most that the side held on the GPU.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from numerics.kit import metrics, write_tokenizer  # noqa: E402
+
+SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SHAPES = {
+    "llama-3-8b": (4096, 14336, 32, 32, 8, 128256),
+    "llama-3.2-1b": (2048, 8192, 16, 32, 8, 128256),
+    "tiny": (64, 96, 2, 2, 1, 512),
+}
+CHECKPOINTED, COMPILED, FLEX = "checkpointed", "compiled", "compiled, flex attention"
+LR = 2e-4
+
+
+def make_model(args, work):
+    torch.manual_seed(0)
+    if args.model:
+        (work / "model").symlink_to(args.model.resolve())
+        base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    else:
+        sizes = dict(zip([*SIZES.split(), "vocab_size"], SHAPES[args.shape], strict=True))
+        config = LlamaConfig(**sizes, max_position_embeddings=args.seq_len, rms_norm_eps=1e-5)
+        with torch.device(args.peer_device):
+            base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        base.save_pretrained(work / "model", max_shard_size="4GB")
+        write_tokenizer(work / "model")
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model = get_peft_model(base.to(args.peer_device), lora).train()
+    model.save_pretrained(work / "start", save_embedding_layers=False)
+    return model
+
+
+def make_packs(args, workload, vocabulary):
+    """Lists of samples that fill --seq-len exactly, so that PEFT compiles for one shape."""
+    random.seed(0)
+    for _ in range(args.packs):
+        ends = [0]
+        while (
+            workload == "short" and (end := ends[-1] + random.randint(40, 360)) < args.seq_len - 1
+        ):
+            ends.append(end)
+        lengths = [b - a for a, b in zip(ends, [*ends[1:], args.seq_len], strict=True)]
+        yield [random.choices(range(3, vocabulary), k=length) for length in lengths]
+
+
+def as_batch(args, pack):
+    columns = {
+        "input_ids": [token for sample in pack for token in sample],
+        "labels": [token for sample in pack for token in [-100, *sample[1:]]],
+    }
+    if len(pack) > 1:
+        columns["position_ids"] = [at for sample in pack for at in range(len(sample))]
+    return {key: torch.tensor([row], device=args.peer_device) for key, row in columns.items()}
+
+
+def free_bytes():
+    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
+
+
+def run_ddtrain(args, work, packs, dtype):
+    samples = [sample for pack in packs for sample in pack]
+    (work / "data").write_text(json.dumps([{"input_ids": each} for each in samples]))
+    out = tempfile.mkdtemp(dir=work)
+    flags = {"model": work / "model", "data": work / "data", "init-adapter": work / "start"}
+    flags |= {"out": out, "steps": args.steps + 1, "batch": len(samples), "dtype": dtype}
+    flags |= {"lr": LR, "warmup": 0, "schedule": "constant", "device": "cuda"}
+    command = ["ddtrain", *(f"--{name}={value}" for name, value in flags.items())]
+    before = least = free_bytes()
+    with (
+        open(work / "log", "w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as child,
+    ):
+        while child.poll() is None:
+            least = min(least, free_bytes())
+            time.sleep(0.2)
+    if child.returncode:
+        raise RuntimeError((work / "log").read_text())
+    return metrics(out), before - least
+
+
+def apply_setting(model, setting):
+    """The settings come in order: a model that has been compiled stays so."""
+    base = model.get_base_model()
+    if setting == CHECKPOINTED:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+        return
+    base.gradient_checkpointing_disable()
+    base.set_attn_implementation("flex_attention" if setting == FLEX else "sdpa")
+    for layer in base.model.layers:
+        layer.compile(dynamic=False)
+    base.loss_function = torch.compile(base.loss_function, dynamic=False)
+
+
+def run_peft(args, model, start, packs, setting):
+    apply_setting(model, setting)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight, first in zip(weights, start, strict=True):
+        weight.grad = None
+        weight.data = first.to(
+            torch.float32 if setting == CHECKPOINTED else torch.bfloat16, copy=True
+        )
+    optimizer = torch.optim.AdamW(weights, lr=LR, weight_decay=0, fused=True)
+    batches = [as_batch(args, pack) for pack in packs]
+    targets = sum(len(sample) - 1 for pack in packs for sample in pack)
+    steps, before = [], free_bytes() + (torch.cuda.memory_reserved() if free_bytes() else 0)
+    for _ in range(args.steps + 1):
+        began, loss = time.perf_counter(), 0
+        for batch in batches:
+            part = model(**batch, use_cache=False, num_items_in_batch=targets).loss
+            part.backward()
+            loss += part.detach()
+        norm = torch.nn.utils.clip_grad_norm_(weights, 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append({"loss": loss.item(), "grad_norm": norm.item()})  # waits for the GPU
+        steps[-1]["seconds"] = time.perf_counter() - began
+    return steps, before - free_bytes()
+
+
+def report(args, name, measure, *arguments):
+    """Returns tokens a second, or 0 after a failure, which must not cost the other figures."""
+    torch.cuda.empty_cache()
+    try:
+        steps, used_bytes = measure(args, *arguments)
+    except Exception as failure:
+        print(f"{name:42} failed: {str(failure).strip()[-600:]}", flush=True)
+        return 0
+    rate = args.packs * args.seq_len / statistics.median(step["seconds"] for step in steps[1:])
+    losses = " ".join(f"{step['loss']:.3f}" for step in steps)
+    learning = f"grad_norm {steps[0]['grad_norm']:.3f}, losses {losses}"
+    print(f"{name:42} {rate:7.0f} tokens/s {used_bytes / 2**30:5.1f} GiB   {learning}", flush=True)
+    return rate
+
+
+def summarise(workload, rates):
+    def times(ours, *theirs):
+        best = max(rates.get((workload, each), 0) for each in theirs)
+        return f"{rates[workload, ours] / best:.2f}x" if best else "?"
+
+    fastest = CHECKPOINTED, COMPILED, FLEX
+    print(
+        f"{workload}: bf16 is {times('bf16', CHECKPOINTED)} PEFT with checkpointing and "
+        f"{times('bf16', *fastest)} its fastest; fp8 is {times('fp8', 'bf16')} bf16 and "
+        f"{times('fp8', *fastest)} PEFT's fastest"
+    )
+
+
+def compare(args, work):
+    model = make_model(args, work)
+    start = [weight.detach().clone() for weight in model.parameters() if weight.requires_grad]
+    packs = {each: list(make_packs(args, each, model.config.vocab_size)) for each in args.workloads}
+    rates = {}
+    for dtype in ("bf16", "fp8"):
+        for workload in args.workloads:
+            name = f"{workload}, ddtrain {dtype}"
+            rates[workload, dtype] = report(args, name, run_ddtrain, work, packs[workload], dtype)
+    for setting in (CHECKPOINTED, COMPILED, FLEX):
+        for workload in args.workloads:
+            if setting in args.settings and (setting != FLEX or workload == "short"):
+                name, given = (
+                    f"{workload}, PEFT {setting}",
+                    (model, start, packs[workload], setting),
+                )
+                rates[workload, setting] = report(args, name, run_peft, *given)
+    for workload in args.workloads:
+        summarise(workload, rates)
+    return all(rates[workload, "bf16"] for workload in args.workloads)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
+    parser.add_argument("--model", type=Path, help="real weights, instead of random ones")
+    parser.add_argument("--seq-len", type=int, default=4096)
+    parser.add_argument("--packs", type=int, default=4, help="times --seq-len tokens in a step")
+    parser.add_argument("--steps", type=int, default=3)
+    workloads, settings = ["long", "short"], [CHECKPOINTED, COMPILED, FLEX]
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--settings", nargs="*", choices=settings, default=settings)
+    parser.add_argument("--peer-device", default="cuda", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    torch._dynamo.config.recompile_limit = 64
+    with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
+        return 0 if compare(args, Path(folder)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
