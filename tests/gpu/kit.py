@@ -7,7 +7,7 @@ import pytest
 from harness import run
 from numerics import kit
 
-SMALL = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "num_attention_heads": 2}
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 64, "num_attention_heads": 2}
 SMALL |= {"num_key_value_heads": 1}
 # Two ranks may share a GPU if NCCL takes them for two hosts, which then talk over loopback.
 AS_TWO_HOSTS = 'NCCL_HOSTID=host$RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 exec "$@"'

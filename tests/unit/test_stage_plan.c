@@ -23,6 +23,7 @@ static struct segments fill(const struct workload *workload, int32_t *starts)
         if (starts[segments.count] + length > workload->rows)
             break;
         starts[segments.count + 1] = starts[segments.count] + length;
+        segments.longest = length > segments.longest ? length : segments.longest;
     }
     return segments;
 }

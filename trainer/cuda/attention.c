@@ -15,7 +15,7 @@ enum { MAX_GRAPHS = 512, TILE = 128 };
 
 struct attender {
     cudnnHandle_t handle;
-    bool ragged;
+    bool always_padded;
     struct workload workload;
     struct {
         struct attention_shape shape;
@@ -40,19 +40,27 @@ struct call {
     void *pointers[GRAPH_MAX_ARGUMENTS], *workspace;
 };
 
-/* Only the engines of Hopper and the large Blackwell take ragged statistics. */
-static bool wants_ragged(struct gpu *gpu)
+static bool is_padding_asked(struct gpu *gpu)
 {
     const char *layout = getenv("DDLORA_ATTENTION");
     if (layout && *layout && strcmp(layout, "padded") != 0)
         gpu_fail(gpu, "DDLORA_ATTENTION is '%s', and the only choice is 'padded'", layout);
-    return !(layout && *layout) && (gpu->capability / 10 == 9 || gpu->capability / 10 == 10);
+    return layout && *layout;
+}
+
+/* Only the engines for Hopper and the large Blackwell take ragged statistics, and for unusual
+ * heads cuDNN may choose Ampere's even there. */
+static bool is_ragged(const struct gpu *gpu, const struct workload *workload)
+{
+    int major = gpu->capability / 10;
+    return !gpu->attender->always_padded && (major == 9 || major == 10) &&
+           workload->head_size % 64 == 0;
 }
 
 struct attender *attender_create(struct gpu *gpu)
 {
     struct attender *self = xcalloc(1, sizeof *self);
-    self->ragged = wants_ragged(gpu);
+    self->always_padded = is_padding_asked(gpu);
     size_t version = cudnnGetVersion();
     struct error why;
     if (version < LEAST_CUDNN)
@@ -184,8 +192,8 @@ size_t gpu_attention_scratch_bytes(struct gpu *gpu, const struct workload *workl
     struct block in_place = {&gpu->device, 0}, staged = in_place;
     cut_in_place(&in_place, workload, true, workload->longest, workload->longest);
     if (workload->causal) {
-        struct stage_call largest = stage_largest_call(workload, gpu->attender->ragged);
-        cut_staged(&staged, workload, true, gpu->attender->ragged, &largest);
+        struct stage_call largest = stage_largest_call(workload, is_ragged(gpu, workload));
+        cut_staged(&staged, workload, true, is_ragged(gpu, workload), &largest);
     }
     return in_place.next > staged.next ? in_place.next : staged.next;
 }
@@ -250,7 +258,7 @@ static void plan_stage(struct gpu *gpu, const struct segments *segments)
         return;
     buffer_truncate(&self->planned_starts, 0);
     buffer_add(&self->planned_starts, segments->host_starts, bytes);
-    stage_plan_make(&self->plan, &self->workload, self->ragged, segments);
+    stage_plan_make(&self->plan, &self->workload, is_ragged(gpu, &self->workload), segments);
     if (segments->longest > self->workload.longest ||
         self->plan.table.length > gpu_attention_own_bytes(&self->workload))
         gpu_fail(gpu, "attention was given more or longer segments than were planned");
@@ -284,7 +292,8 @@ static void attend_staged(struct gpu *gpu, const struct pass *pass,
 {
     struct attender *self = gpu->attender;
     struct block scratch = gpu_scratch(gpu);
-    struct call call = cut_staged(&scratch, &self->workload, pass->backward, self->ragged, planned);
+    struct call call = cut_staged(&scratch, &self->workload, pass->backward,
+                                  is_ragged(gpu, &self->workload), planned);
     if (!gpu_scratch_fits(gpu, &scratch))
         return;
     void **pointers = call.pointers;

@@ -47,7 +47,6 @@ void *gpu_allocate(struct device *device, size_t bytes, struct error *error)
     void *memory = NULL;
     cudaError_t status = cudaMalloc(&memory, bytes ? bytes : 1);
     if (status == cudaErrorMemoryAllocation) {
-        cudaGetLastError(); /* or the libraries would take it for their own */
         error_write(error, "cannot allocate %zu MiB on GPU %d: is another program using it?",
                     bytes >> 20, gpu->index);
         return NULL;

@@ -25,12 +25,11 @@ static int class_of(const struct workload *workload, int length)
 }
 
 /* A tile of padding at the end keeps what cuDNN may read past the last row finite. */
-static struct stage_call ragged_call(const struct workload *workload, int count, int rows)
+static struct stage_call ragged_call(int count, int length, int rows)
 {
     int batch = doubled_to(LEAST_RAGGED_BATCH, count);
-    return (struct stage_call){.batch = batch,
-                               .length = round_up(workload->longest, TILE),
-                               .rows = round_up(rows + batch, TILE) + TILE};
+    return (struct stage_call){
+        .batch = batch, .length = length, .rows = round_up(rows + batch, TILE) + TILE};
 }
 
 static struct stage_call padded_call(const struct workload *workload, int length)
@@ -86,8 +85,9 @@ static void plan_ragged(struct stage_plan *plan, const struct workload *workload
                         const struct segments *segments)
 {
     const int32_t *starts = segments->host_starts;
+    int length = class_of(workload, segments->longest);
     struct stage_call *call =
-        add_call(plan, ragged_call(workload, segments->count, starts[segments->count]));
+        add_call(plan, ragged_call(segments->count, length, starts[segments->count]));
     for (int segment = 0; segment < segments->count; segment++)
         place(plan, call, segment, starts[segment], segments, segment);
     call->q_offsets = add_offsets(plan, call, (int64_t)workload->heads * workload->head_size);
@@ -131,9 +131,9 @@ void stage_plan_free(struct stage_plan *plan)
 /* Padded, a call of many short entries stands for all that have more than one. */
 struct stage_call stage_largest_call(const struct workload *workload, bool ragged)
 {
-    if (ragged)
-        return ragged_call(workload, workload->segments, workload->rows);
     int longest = round_up(workload->longest, TILE);
+    if (ragged)
+        return ragged_call(workload->segments, longest, workload->rows);
     int batch = smaller(CALL_ROWS / TILE, workload->segments);
     int rows = longest < CALL_ROWS ? smaller(CALL_ROWS, batch * longest) : longest;
     int length = (rows + batch - 1) / batch;
