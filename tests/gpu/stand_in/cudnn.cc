@@ -115,7 +115,9 @@ struct Entry {
             REQUIRE(!is_device_memory(pointer));
         else
             REQUIRE(is_device_memory(pointer) &&
-                    (uintptr_t)pointer % tensor->number(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT) == 0);
+                    (uintptr_t)pointer %
+                            tensor->attributes.at(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT)[0] ==
+                        0);
         return pointer;
     }
 
