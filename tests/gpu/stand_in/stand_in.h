@@ -17,7 +17,7 @@
 #define REQUIRE(condition)                                                                         \
     do {                                                                                           \
         if (!(condition)) {                                                                        \
-            fprintf(stderr, "stand-in: %s needs %s\n", __func__, #condition);                      \
+            fprintf(stderr, "stand-in: %s:%d needs %s\n", __FILE__, __LINE__, #condition);         \
             abort();                                                                               \
         }                                                                                          \
     } while (0)
