@@ -1,4 +1,4 @@
-"""testbed/docker-engine, images made of this machine's own programs, and a registry."""
+"""testbed/docker-engine, images made of this machine's own programs, and stand-in RDMA."""
 
 import io
 import os
@@ -16,6 +16,18 @@ PROGRAMS = ["sh", "cat", "df", "id", "ls", "nproc", "sleep", "touch", "true"]
 PYTHON_MOUNTS = [f"--volume={path}:{path}:ro" for path in ("/usr", "/lib", sys.prefix)]
 # Stands in for the NVIDIA Container Toolkit. Docker lists the GPUs in NVIDIA_VISIBLE_DEVICES.
 TOOLKIT = "nvidia-container-runtime-hook"
+# An adapter as the kernel shows it, in the host's own mount namespace.
+ADD_RDMA = """
+mount -t tmpfs tmpfs /sys/class && mkdir -p /sys/class/infiniband/mlx5_0/ports/1 &&
+echo "$1" >/sys/class/infiniband/mlx5_0/ports/1/state &&
+mkdir /run/dev && cp -a /dev/null /dev/zero /dev/urandom /dev/ptmx /run/dev &&
+mkdir /run/dev/infiniband /run/dev/shm /run/dev/pts &&
+mknod /run/dev/infiniband/uverbs0 c 1 3 && mount --bind /run/dev /dev
+"""
+
+
+def add_rdma(cluster, node, state="4: ACTIVE"):
+    cluster.on(node, "sh", "-c", ADD_RDMA, "-", state)
 
 
 def libraries(*programs):

@@ -88,7 +88,8 @@ static const char *describe(const struct slurm_watch *watch, int *exit_code)
         [SLURM_RUNS_ON] = {128 + SIGTERM, "stopped by SIGTERM"},
         [SLURM_PREEMPTED] = {EXIT_PREEMPTED, "preempted by Slurm"},
         [SLURM_EVICTED] = {EXIT_PREEMPTED, "preempted by Slurm, and ended by it or by scancel"},
-        [SLURM_REQUEUED] = {EXIT_PREEMPTED, "preempted, or requeued for a failed node or by a command: Slurm will run the job again"},
+        [SLURM_REQUEUED] = {EXIT_PREEMPTED, "preempted, or requeued for a failed node or by a "
+                                            "command: Slurm will run the job again"},
         [SLURM_TIMED_OUT] = {128 + SIGTERM, "stopped by Slurm at the time limit"},
         [SLURM_NODE_FAILED] = {EXIT_OWN_FAILURE, "stopped by Slurm, since a node has failed"},
         [SLURM_CANCELLED] = {128 + SIGTERM, "cancelled with scancel"},

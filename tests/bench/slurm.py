@@ -33,10 +33,8 @@ def main():
         shutil.rmtree(slurm.dir / "bin")  # no stand-in nvidia-smi, which torchrun would not run
         inside = [sys.executable, os.path.abspath(__file__)]
         env = {"PYTHONPATH": os.path.abspath(os.environ["PYTHONPATH"])}
-        print(
-            slurm.run("salloc", "-Q", "-N3", "--exclusive", *inside, env=env, timeout=None).stdout,
-            end="",
-        )
+        result = slurm.run("salloc", "-Q", "-N3", "--exclusive", *inside, env=env, timeout=None)
+        print(result.stdout, end="")
 
 
 if __name__ == "__main__":

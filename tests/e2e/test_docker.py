@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from docker_lab import PYTHON_MOUNTS, Engine, root_file_system
+from docker_lab import PYTHON_MOUNTS, Engine, add_rdma, root_file_system
 from harness import TESTS, Cluster, run, wait_until
 from launching import children_of
 from slurm_lab import Slurm
@@ -96,7 +96,8 @@ def test_two_hosts_all_reduce_in_containers(hosts):
 def test_a_container_has_what_nccl_and_the_user_need(hosts):
     work = hosts.workdir / 'odd, "name": here'
     work.mkdir()
-    script = 'cat; df -k /dev/shm; ls /sys/class/net; touch made "$HF_HOME/cached"; echo "$A $B $NCCL_DEBUG"'
+    script = 'cat; df -k /dev/shm; ls /sys/class/net; touch made "$HF_HOME/cached";'
+    script += 'echo "$A $B $NCCL_DEBUG"'
     flags = ["--env=A=one two", "--docker-arg=--env=B=three", "sh", "-c", script]
     env = {**os.environ, "HF_HOME": str(hosts.workdir / "hf"), "NCCL_DEBUG": "WARN"}
     result = in_image(hosts, "node1", *flags, cwd=work, env=env, input="typed\n")
@@ -105,6 +106,20 @@ def test_a_container_has_what_nccl_and_the_user_need(hosts):
     assert "eth0" in result.stdout  # the host's network
     assert (work / "made").exists() and (hosts.workdir / "hf/cached").exists()
     assert result.stderr == ""
+
+
+def test_locked_memory_is_unlimited_if_the_engine_allows_it(hosts):
+    trial = ["run", "--rm", "--network=host", "--ulimit=memlock=-1", "base", "true"]
+    is_allowed = hosts.engines[0].docker(*trial, status=None).returncode == 0
+    assert ("unlimited" in in_image(hosts, "node1", "sh", "-c", "ulimit -l").stdout) == is_allowed
+
+
+def test_rdma_devices_are_passed_on():
+    with Cluster(1) as cluster:
+        add_rdma(cluster, "node1")
+        with Engine(cluster.dir / "node1", [cluster.script, "on", cluster.dir, "node1"]) as engine:
+            flags = [f"--env=DOCKER_HOST={engine.host}", "ls", "/dev/infiniband"]
+            assert "uverbs0" in in_image(cluster, "node1", *flags).stdout
 
 
 def test_files_belong_to_the_user_and_a_missing_permission_is_named(hosts):
@@ -155,7 +170,8 @@ def test_gpus_go_through_the_toolkit_and_its_absence_is_named(hosts):
     chosen = in_image(hosts, "node1", "--env=CUDA_VISIBLE_DEVICES=1,3", *command).stdout
     assert re.search(r" GPU-\w+-0001-[\w-]+,GPU-\w+-0003-[\w-]+/$", chosen)
     assert in_image(hosts, "node2", *command, status=125).stderr == (
-        "ddlaunch: node2: Docker cannot give GPUs to containers: install the NVIDIA Container Toolkit\n"
+        "ddlaunch: node2: Docker cannot give GPUs to containers: "
+        "install the NVIDIA Container Toolkit\n"
     )
 
 
@@ -263,7 +279,7 @@ def test_under_slurm_a_container_keeps_to_the_allocation_and_saves_when_preempte
 
 @pytest.fixture(scope="module")
 def entrypoint(shared_hosts):
-    """The Dockerfile's image on both engines. Its builder has this build, and so compiles nothing."""
+    """The Dockerfile's image on both engines. Its builder has this build ready-made."""
     prefix = Path(shutil.which("ddlaunch")).parents[1]
     builder = io.BytesIO(root_file_system())
     with tarfile.open(fileobj=builder, mode="a") as tar:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from docker_lab import add_rdma
 from harness import TESTS
 
 H100 = "8 NVIDIA H100 80GB HBM3, fabric.state=Completed; driver 535.183.01"
@@ -14,13 +15,6 @@ SHOW = [
     "-c",
     'echo "$DDLAUNCH_HOST of $WORLD_SIZE nvls=$NCCL_NVLS_ENABLE ib=$NCCL_IB_DISABLE"',
 ]
-# An adapter as the kernel shows it, in the host's own mount namespace.
-ADD_RDMA = """
-mount -t tmpfs tmpfs /sys/class && mkdir -p /sys/class/infiniband/mlx5_0/ports/1 &&
-echo "$1" >/sys/class/infiniband/mlx5_0/ports/1/state &&
-mkdir /run/dev && cp -a /dev/null /dev/zero /dev/urandom /dev/ptmx /run/dev &&
-mkdir /run/dev/infiniband /run/dev/shm /run/dev/pts && mount --bind /run/dev /dev
-"""
 
 
 def launch(cluster, inventories, *flags):
@@ -70,7 +64,7 @@ def test_nvls_is_left_alone_unless_gpu_nodes_differ_in_it(cluster, inventories):
 
 def test_rdma_is_used_only_if_every_node_has_it(own_cluster):
     for node, state in (("node1", "4: ACTIVE"), ("node2", "4: ACTIVE"), ("node3", "1: DOWN")):
-        own_cluster.on(node, "sh", "-c", ADD_RDMA, "-", state)
+        add_rdma(own_cluster, node, state)
 
     def launch_on(count, *flags):
         ranks, said = launch(own_cluster, MIXED[1:2] * count, "--nproc-per-node=1", *flags)
