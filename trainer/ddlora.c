@@ -50,14 +50,17 @@ void ddlora_on_note(struct ddlora *job, ddlora_text_fn *on_note, void *context)
     job->note_context = context;
 }
 
-static bool is_ready(struct ddlora *job, enum ddlora_command command)
+static enum ddlora_status begin(struct ddlora *job, enum ddlora_command command)
 {
-    return options_check(&job->options, command, &job->error) == 0 &&
-           place_read(&job->place, &job->error) == 0;
+    if (options_check(&job->options, command, &job->error) < 0 ||
+        place_read(&job->place, &job->error) < 0)
+        return DDLORA_USAGE;
+    return signals_divert(&job->signals, &job->error) < 0 ? DDLORA_FAILED : DDLORA_OK;
 }
 
-static enum ddlora_status status_of(struct ddlora *job, int result)
+static enum ddlora_status end(struct ddlora *job, int result)
 {
+    signals_restore(&job->signals);
     if (result == 0)
         return DDLORA_OK;
     /* A stop must not hide a fault of this rank's own. Peers that were stopped too are none. */
@@ -70,25 +73,26 @@ static enum ddlora_status status_of(struct ddlora *job, int result)
 
 enum ddlora_status ddlora_train(struct ddlora *job, ddlora_step_fn *on_step, void *context)
 {
-    return is_ready(job, DDLORA_TRAIN) ? status_of(job, train(job, on_step, context))
-                                       : DDLORA_USAGE;
+    enum ddlora_status status = begin(job, DDLORA_TRAIN);
+    return status == DDLORA_OK ? end(job, train(job, on_step, context)) : status;
 }
 
 enum ddlora_status ddlora_generate(struct ddlora *job, ddlora_text_fn *on_piece, void *context)
 {
-    return is_ready(job, DDLORA_GENERATE) ? status_of(job, generate(job, on_piece, context))
-                                          : DDLORA_USAGE;
+    enum ddlora_status status = begin(job, DDLORA_GENERATE);
+    return status == DDLORA_OK ? end(job, generate(job, on_piece, context)) : status;
 }
 
 enum ddlora_status ddlora_selfcheck(struct ddlora *job)
 {
-    return is_ready(job, DDLORA_SELFCHECK) ? status_of(job, selfcheck(job)) : DDLORA_USAGE;
+    enum ddlora_status status = begin(job, DDLORA_SELFCHECK);
+    return status == DDLORA_OK ? end(job, selfcheck(job)) : status;
 }
 
 enum ddlora_status ddlora_bench(struct ddlora *job, ddlora_speed_fn *on_speed, void *context)
 {
-    return is_ready(job, DDLORA_BENCH) ? status_of(job, bench(job, on_speed, context))
-                                       : DDLORA_USAGE;
+    enum ddlora_status status = begin(job, DDLORA_BENCH);
+    return status == DDLORA_OK ? end(job, bench(job, on_speed, context)) : status;
 }
 
 int ddlora_stop(struct ddlora *job)

@@ -4,10 +4,12 @@
 #include "trainer/ddlora.h"
 #include "trainer/options.h"
 #include "trainer/place.h"
+#include "trainer/signals.h"
 
 struct ddlora {
     struct options options;
     struct place place;
+    struct signals signals; /* during a call */
     struct error error;
     volatile int stop, save, training;
     ddlora_text_fn *on_note;

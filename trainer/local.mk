@@ -14,6 +14,7 @@ trainer_libcore_la_SOURCES = \
 	trainer/optimizer.c trainer/optimizer.h \
 	trainer/options.c trainer/options.h \
 	trainer/place.c trainer/place.h \
+	trainer/signals.c trainer/signals.h \
 	trainer/check/bench.c trainer/check/bench.h \
 	trainer/check/bench_llama.c trainer/check/bench_model.h trainer/check/bench_wan.c \
 	trainer/check/checks.h \

@@ -8,6 +8,7 @@ import shutil
 import signal
 import struct
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -80,6 +81,21 @@ def test_usr1_on_any_rank_saves_and_goes_on():
     asked, last = kit.saved_steps()
     assert f"saving step {asked}, as asked" in said
     assert last == 150
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_signals_do_not_corrupt_the_computation(threads):
+    """These shapes reach the kernels of oneDNN that keep their stack in the heap."""
+    kit.write_model(Path("model"), hidden_size=128, intermediate_size=256)
+    options = {"rank": 128, "steps": 8, "batch": 1, "threads": threads}
+    with kit.ranks(kit.command(**options)) as (rank,):
+        rank.pass_step(1)
+        while rank.poll() is None:
+            rank.send_signal(signal.SIGUSR1)
+            time.sleep(0.0001)
+        rank.finish()
+    kit.train(out="undisturbed", **options)
+    kit.assert_same_run("out", "undisturbed", exactly=True)
 
 
 def test_term_does_not_wait_for_a_frozen_peer():

@@ -229,8 +229,13 @@ static void tell_step(const struct loop *loop)
                                .lr = record->lr,
                                .seconds = record->seconds,
                                .eval_loss = record->eval_loss};
-    if (loop->on_step && run->job->place.rank == 0)
-        loop->on_step(loop->context, &step);
+    if (!loop->on_step || run->job->place.rank != 0)
+        return;
+    /* The callback may block on its output, and a signal must be able to interrupt that. */
+    sigset_t ours;
+    pthread_sigmask(SIG_SETMASK, &run->job->signals.callers_mask, &ours);
+    loop->on_step(loop->context, &step);
+    pthread_sigmask(SIG_SETMASK, &ours, NULL);
 }
 
 static int take_all_steps(struct loop *loop, struct error *error)
