@@ -13,7 +13,7 @@ static inline void ddheartbeat_send(const char *line, int length)
     int saved_errno = errno;
     const char *path = getenv("DDLAUNCH_HEARTBEAT");
     /* As a reader of the pipe too, we cannot get SIGPIPE. */
-    int fd = path ? open(path, O_RDWR | O_NONBLOCK) : -1;
+    int fd = path ? open(path, O_RDWR | O_NONBLOCK | O_APPEND) : -1;
     if (fd >= 0) {
         ssize_t written = write(fd, line, (size_t)length);
         (void)written;

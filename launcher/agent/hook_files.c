@@ -7,10 +7,10 @@
 #include "base/file.h"
 
 #define EMBED(symbol, file)                                                                        \
-    extern const char symbol[];                                                                    \
     __asm__(".pushsection .rodata\n" #symbol ": .incbin \"" HOOK_FOLDER "/" file "\"\n"            \
             ".byte 0\n.popsection")
 
+extern const char hook_loader[], hook_body[];
 EMBED(hook_loader, "sitecustomize.py");
 EMBED(hook_body, "ddlaunch_hook.py");
 

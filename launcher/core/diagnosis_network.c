@@ -15,7 +15,7 @@ static const json_t *link_of(const json_t *node)
 
 static const char *next_host(const struct diagnosis *d, size_t at)
 {
-    return json_text_at(json_array_get(d->nodes, (at + 1) % d->count), "host");
+    return json_text_at(json_array_get(d->nodes, at + 1 < d->count ? at + 1 : 0), "host");
 }
 
 static void check_interfaces(struct diagnosis *d)

@@ -3,8 +3,16 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
-enum { BLOCK_MS = 3000, BLOCK_STEPS = 2, SHORTEST_WINDOW = 12, LONGEST_WINDOW = 48 };
+enum {
+    BLOCK_MS = 3000,
+    IDLE_RANK_MS = 60000, /* after which a block ends without the few that make no progress */
+    STEADY_MS = 30000,
+    FEWEST_BLOCKS = 6, /* where steps are long */
+    USUAL_WINDOW = 12,
+    LONGEST_WINDOW = 48,
+};
 
 static const double SLOW = 1.16;      /* so that 20% is found through the noise */
 static const double RECOVERED = 1.06; /* well below that, so that a warning does not flicker */
@@ -37,8 +45,12 @@ struct stragglers {
     bool *said_model;
     struct runner *runners;
     struct entry *entries;
-    int64_t block_ms; /* when it began; 0 before the first */
-    bool has_timings; /* from heartbeats, which are better than samples */
+    int64_t block_ms;                /* when it began; 0 before the first */
+    int64_t starts_ms[USUAL_WINDOW]; /* of the last blocks */
+    int blocks;
+    double variances[LONGEST_WINDOW + 1]; /* of all ranks, by window */
+    int shortest_window;                  /* that lasted STEADY_MS */
+    bool has_timings;                     /* from heartbeats, which are better than samples */
 };
 
 static void series_add(struct series *series, double ratio)
@@ -46,8 +58,8 @@ static void series_add(struct series *series, double ratio)
     series->values[series->count++ % LONGEST_WINDOW] = (float)log(ratio);
 }
 
-/* The mean ratio over the last `length` blocks, and how many standard errors it lies above 1. */
-static double series_mean(const struct series *series, int length, double *certainty)
+/* The mean ratio over the last `length` blocks, and the variance of its logarithm. */
+static double series_mean(const struct series *series, int length, double *variance)
 {
     double sum = 0, squares = 0;
     for (int i = series->count - length; i < series->count; i++) {
@@ -55,21 +67,47 @@ static double series_mean(const struct series *series, int length, double *certa
         sum += value;
         squares += value * value;
     }
-    double mean = sum / length, variance = (squares - sum * mean) / (length - 1);
-    *certainty = mean / sqrt(fmax(variance, LEAST_COST) / length);
-    return exp(mean);
+    *variance = fmax((squares - sum * sum / length) / (length - 1), LEAST_COST);
+    return exp(sum / length);
+}
+
+static int next_window(int length)
+{
+    return length < USUAL_WINDOW ? length + 1 : 2 * length;
+}
+
+/* Among many ranks on uneven data, one is sure to have a run of bad luck that looks steady. */
+static void pool_variances(struct stragglers *s)
+{
+    int count = s->scene->rank_count;
+    for (int length = FEWEST_BLOCKS; length <= LONGEST_WINDOW; length = next_window(length)) {
+        s->variances[length] = 0;
+        for (const struct runner *r = s->runners; r < s->runners + count; r++) {
+            double variance = 0;
+            if (r->lag.count >= length)
+                series_mean(&r->lag, length, &variance);
+            s->variances[length] += variance / count;
+        }
+    }
+}
+
+/* Follows Student's t at a few chances in a million. */
+static double certainty_needed(int length)
+{
+    double lacking = fmax(USUAL_WINDOW - length, 0);
+    return CERTAINTY + lacking * lacking / 3;
 }
 
 /* The ratio if it is steadily high, else 0. Longer windows see through more noise. */
-static double series_slowness(const struct series *series)
+static double series_slowness(const struct stragglers *s, const struct series *series)
 {
-    double certainty;
-    for (int length = SHORTEST_WINDOW; length <= LONGEST_WINDOW && length <= series->count;
-         length *= 2) {
-        double ratio = series_mean(series, length, &certainty);
+    for (int length = s->shortest_window; length <= LONGEST_WINDOW && length <= series->count;
+         length = next_window(length)) {
+        double variance, ratio = series_mean(series, length, &variance);
+        double standard_error = sqrt(fmax(variance, s->variances[length]) / length);
         if (ratio < SLOW)
             break;
-        if (certainty >= CERTAINTY)
+        if (log(ratio) >= certainty_needed(length) * standard_error)
             return ratio;
     }
     return 0;
@@ -78,8 +116,7 @@ static double series_slowness(const struct series *series)
 static bool has_recovered(const struct series *series)
 {
     double unused;
-    return series->count >= SHORTEST_WINDOW &&
-           series_mean(series, SHORTEST_WINDOW, &unused) < RECOVERED;
+    return series->count >= USUAL_WINDOW && series_mean(series, USUAL_WINDOW, &unused) < RECOVERED;
 }
 
 static int64_t progress_of(const struct stragglers *s, const struct rank_vitals *vitals)
@@ -104,7 +141,7 @@ static bool measure(struct stragglers *s, int rank, double *cost)
         return false;
     *cost = s->has_timings ? fmax(busy / work, LEAST_COST) : fmax(busy, 1) / work;
     double weight =
-        1.0 / (runner->lag.count < SHORTEST_WINDOW ? runner->lag.count + 1 : SHORTEST_WINDOW / 2.0);
+        1.0 / (runner->lag.count < USUAL_WINDOW ? runner->lag.count + 1 : USUAL_WINDOW / 2.0);
     runner->share += weight * ((s->has_timings ? busy / seconds : *cost) - runner->share);
     runner->work += weight * ((s->has_timings ? work / seconds : 1) - runner->work);
     return true;
@@ -154,7 +191,7 @@ static double speed_left(const struct stragglers *s)
 {
     double longest = 0, healed_longest = 0, work = 0, speed = 0, healed_speed = 0;
     for (const struct runner *r = s->runners; r < s->runners + s->scene->rank_count; r++) {
-        double ratio = fmax(series_slowness(&r->lag), 1);
+        double ratio = fmax(series_slowness(s, &r->lag), 1);
         if (r->share <= 0)
             continue;
         longest = fmax(longest, r->share);
@@ -174,7 +211,7 @@ static void name_slow_ranks(struct stragglers *s)
     double worst = 0;
     for (int i = 0; i < s->scene->rank_count; i++) {
         struct runner *runner = &s->runners[i];
-        double ratio = runner->is_named ? 0 : series_slowness(&runner->lag);
+        double ratio = runner->is_named ? 0 : series_slowness(s, &runner->lag);
         if (ratio && (s->has_timings || runner->share * (1 - 1 / ratio) >= LEAST_LOSS)) {
             rank_set_add(&slow, i);
             worst = fmax(worst, ratio);
@@ -205,7 +242,7 @@ static void mention_slowest_model(struct stragglers *s)
     const char *model = "";
     double worst = 0;
     for (int i = 0; i < s->scene->rank_count; i++) {
-        double ratio = series_slowness(&s->runners[i].model_lag);
+        double ratio = series_slowness(s, &s->runners[i].model_lag);
         if (ratio > worst) {
             worst = ratio;
             model = s->scene->ranks[i].model;
@@ -236,17 +273,31 @@ static void begin_block(struct stragglers *s, int64_t now_ms)
     }
 }
 
-static void end_block(struct stragglers *s)
+static void end_block(struct stragglers *s, int64_t now_ms)
 {
+    s->starts_ms[s->blocks++ % USUAL_WINDOW] = s->block_ms;
+    s->shortest_window = USUAL_WINDOW;
+    for (int length = MIN(s->blocks, USUAL_WINDOW); length >= FEWEST_BLOCKS; length--)
+        if (now_ms - s->starts_ms[(s->blocks - length) % USUAL_WINDOW] >= STEADY_MS)
+            s->shortest_window = length;
     int count = 0;
     for (int i = 0; i < s->scene->rank_count; i++) {
         s->entries[count] = (struct entry){.model = s->scene->ranks[i].model, .rank = i};
         count += measure(s, i, &s->entries[count].cost);
     }
     compare(s, count);
+    pool_variances(s);
     name_slow_ranks(s);
     if (!*s->said_model)
         mention_slowest_model(s);
+}
+
+/* Samples must be cut just after a collective, or a long step's work and wait would be parted. */
+static bool has_stepped(const struct stragglers *s, int rank)
+{
+    const struct rank_vitals *vitals = &s->scene->ranks[rank].vitals;
+    return progress_of(s, vitals) > progress_of(s, &s->runners[rank].start) &&
+           (s->has_timings || vitals->quiet_ms < 3 * VITALS_MS);
 }
 
 void stragglers_judge(struct stragglers *s, int64_t now_ms)
@@ -255,18 +306,17 @@ void stragglers_judge(struct stragglers *s, int64_t now_ms)
         return;
     int timed = 0, advanced = 0, count = s->scene->rank_count;
     for (int i = 0; i < count; i++) {
-        const struct rank_vitals *vitals = &s->scene->ranks[i].vitals;
-        timed += vitals->busy_us > 0;
-        advanced += progress_of(s, vitals) - progress_of(s, &s->runners[i].start) >= BLOCK_STEPS;
+        timed += s->scene->ranks[i].vitals.busy_us > 0;
+        advanced += has_stepped(s, i);
     }
     if (!s->has_timings && 2 * timed > count) {
         s->has_timings = true;
         for (int i = 0; i < count; i++)
             s->runners[i] = (struct runner){.is_named = s->runners[i].is_named};
-    } else if (2 * advanced <= count) {
+    } else if (advanced < count && (2 * advanced <= count || now_ms - s->block_ms < IDLE_RANK_MS)) {
         return;
     } else if (s->block_ms) {
-        end_block(s);
+        end_block(s, now_ms);
     }
     begin_block(s, now_ms);
 }

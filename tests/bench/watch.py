@@ -3,8 +3,8 @@ warnings, and what watching costs.
 
 source scripts/env.sh; PYTHONPATH=tests python tests/bench/watch.py [--long] [PART...]
 
---long takes 20 trials of each fault, and a healthy run of 30 minutes. Trials mostly sleep, so several
-run side by side; each takes about 1 GB of memory.
+--long takes 20 trials of each fault, and a healthy run of 30 minutes. Trials mostly sleep, so
+several run side by side; each takes about 1 GB of memory.
 """
 
 import argparse
@@ -83,7 +83,8 @@ def faults(folder, options):
 def wandering_gpus(chance):
     """Under load: warm, at the power cap or not, and with clocks to match."""
     return ";".join(
-        f"1 {H100}, temperature.gpu={chance.randint(55, 80)}, utilization.gpu={chance.randint(0, 100)}"
+        f"1 {H100}, temperature.gpu={chance.randint(55, 80)}"
+        f", utilization.gpu={chance.randint(0, 100)}"
         f", clocks.sm={chance.randint(1400, 1980)}, clocks_throttle_reasons.active="
         + chance.choice(["0x0", "0x4"])
         for _ in range(RANKS)

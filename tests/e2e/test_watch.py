@@ -1,4 +1,4 @@
-"""Hangs, stragglers and sick GPUs, in real jobs. tests/unit/test_watch.c has the finer judgements."""
+"""Hangs, stragglers and sick GPUs, in real jobs. unit/test_watch.c has the finer judgements."""
 
 import fcntl
 import json
@@ -61,6 +61,35 @@ def test_a_script_with_its_own_port_is_told_of_store_rank0(tmp_path):
         job.expect(f"waiting for a store at localhost:{port}, .* --store rank0")
     with Job(tmp_path, "--store", "rank0", program, name="cured") as job:
         assert job.wait() == 0
+
+
+def test_localhost_on_a_second_node_is_named(cluster):
+    # This stands in for the one function of PyTorch's that the test above has seen wrapped.
+    package = cluster.workdir / "torch"
+    (package / "distributed").mkdir(parents=True)
+    script(package, "__version__ = '2.13.0'", "version.py")
+    waits = "import time\ndef _create_c10d_store(*_): time.sleep(600)"
+    script(package / "distributed", waits, "rendezvous.py")
+    program = script(
+        cluster.workdir,
+        """
+        import os, torch.version, torch.distributed.rendezvous as rendezvous
+        rendezvous._create_c10d_store("localhost", os.environ["MASTER_PORT"], 0, 2)
+        """,
+    )
+    flags = ["-w", "node[1-2]", "--env", f"PYTHON_EXEC={PLAIN_PYTHON}"]
+    with Job(cluster.workdir, *flags, program, via=cluster.command()) as job:
+        job.expect(r"ddlaunch: node2: .* at localhost:\d+, .* rank 0 is on another")
+
+
+def test_ddtrain_names_a_rank_that_never_starts(tmp_path):
+    late = '[ "$RANK" = 0 ] || sleep 600; exec ddtrain bench --layers 1 --seq-len 16'
+    flags = ["--nproc-per-node", 2, "--hang-timeout", 3, "--no-python"]
+    with Job(tmp_path, *flags, "sh", "-c", late) as job:
+        assert job.wait() == 124
+        assert re.search(
+            r"first cause: rank 1 on \S+ has not reached the rendezvous", job.last_line
+        )
 
 
 def test_a_stopped_child_of_a_rank_is_named_across_hosts(cluster):

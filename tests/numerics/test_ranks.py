@@ -24,6 +24,13 @@ def test_any_number_of_ranks_gives_the_same_run(count):
     assert kit.metrics()[-1]["eval_loss"] == pytest.approx(kit.metrics("alone")[-1]["eval_loss"])
 
 
+def test_each_step_is_reported_with_its_time_and_work():
+    Path("beats").touch()
+    kit.train(steps=3, env={"DDLAUNCH_HEARTBEAT": "beats"})
+    beats = re.findall(r"step=(\d) busy_us=[1-9]\d* work=[1-9]\d*\n", Path("beats").read_text())
+    assert beats == ["1", "2", "3"]
+
+
 def test_the_seed_and_dropout_change_the_run():
     kit.train(**RUN)
     for name, change in {"seed": {"seed": 1}, "dropout": {"dropout": 0}}.items():

@@ -214,18 +214,24 @@ static void train(struct loop *loop, int seconds)
             busy[i] = loop->step_seconds * work[i] * (1 + loop->slowness[i]);
             step = fmax(step, 1.02 * busy[i]);
         }
-        for (; sample_at < now + step; sample_at += 0.02 + 0.06 * uniform(loop)) {
+        int64_t done = stage.ranks[0].collectives;
+        while (sample_at < now + step) {
             for (int i = 0; i < ranks; i++) {
                 stage.ranks[i].samples++;
+                stage.ranks[i].collectives = done + (sample_at < now + busy[i] ? 0 : 2);
                 stage.ranks[i].busy_samples +=
                     sample_at + 0.05 * uniform(loop) < now + busy[i] ||
                     sample_at + 0.05 * uniform(loop) > now + step + 0.025;
             }
-            if (1000 * sample_at >= (double)(stage.now_ms + VITALS_MS))
+            if (1000 * sample_at >= (double)(stage.now_ms + VITALS_MS)) {
+                for (int i = 0; i < ranks; i++)
+                    stage.ranks[i].quiet_ms = llround(1000 * fmod(sample_at - now, busy[i]));
                 tick();
+            }
+            sample_at += 0.02 + 0.06 * uniform(loop);
         }
         for (int i = 0; i < ranks; i++) {
-            stage.ranks[i].collectives++;
+            stage.ranks[i].collectives = done + 4;
             stage.ranks[i].beats += loop->has_heartbeat;
             stage.ranks[i].busy_us += loop->has_heartbeat ? llround(1e6 * busy[i]) : 0;
             stage.ranks[i].work += loop->has_heartbeat ? llround(1000 * work[i]) : 0;
@@ -253,6 +259,17 @@ TEST(a_rank_a_fifth_slower_is_named_within_a_minute)
         assert_int_equal(stage.warnings, 1);
         assert_int_equal(number_after("rank "), slow);
         assert_in_range(number_after("runs at "), 78, 89);
+    }
+}
+
+TEST(long_steps_hide_neither_a_small_lag_nor_a_large_one)
+{
+    for (uint64_t seed = 0; seed < 60; seed++) {
+        set_stage(seed % 2 ? SLOTS : 1);
+        struct loop loop = {seed, 2 + (double)(seed % 5), 0.01, .has_heartbeat = seed % 3 == 0};
+        loop.slowness[1] = seed < 40 ? 0.2 : 1;
+        train(&loop, seed < 40 ? 65 : 180);
+        assert_said("rank 1 on ");
     }
 }
 
@@ -383,6 +400,7 @@ int main(void)
         cmocka_unit_test(the_timeout_makes_the_culprit_the_first_cause),
         cmocka_unit_test(a_stopped_helper_of_a_rank_that_gets_on_ends_nothing),
         cmocka_unit_test(a_rank_a_fifth_slower_is_named_within_a_minute),
+        cmocka_unit_test(long_steps_hide_neither_a_small_lag_nor_a_large_one),
         cmocka_unit_test(uneven_data_is_no_straggler),
         cmocka_unit_test(a_slow_rank_with_a_smaller_share_is_named_and_costs_less),
         cmocka_unit_test(a_slow_node_is_a_fault_but_a_slower_model_is_mentioned_once),

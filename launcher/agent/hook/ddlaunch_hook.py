@@ -55,7 +55,7 @@ def is_loopback(host: str) -> bool:
 
 
 class StoreCheck:
-    """Sees where init_process_group looks for its store. It sits on sys.meta_path until then."""
+    """Sees where init_process_group looks for its store."""
 
     def __init__(self) -> None:
         self.given = dict(os.environ)
@@ -95,7 +95,10 @@ class StoreCheck:
         from importlib.util import find_spec
 
         self.is_finding = True
-        spec = find_spec(name)
+        try:
+            spec = find_spec(name)
+        finally:
+            self.is_finding = False
         if spec and type(spec.loader) is SourceFileLoader:
             execute = spec.loader.exec_module
 
@@ -256,11 +259,15 @@ class Sampler:
                     send(self.report(has_group))
 
     def run(self) -> None:
-        try:
+        try:  # noqa: SIM105 (contextlib is slow to import)
             self.watch()
         except Exception:  # PyTorch's insides are not as we know them: the rank goes unwatched
             pass
-        send("hook=0 waiting=0\nStack\n" if self.recorders else "hook=0\nStack\n")
+        self.sign_off()
+
+    def sign_off(self) -> None:
+        """A wrapper script may go on without us, and must not seem to be waiting."""
+        send("waiting=0 hook=0\nStack\n" if self.recorders or self.calls else "hook=0\nStack\n")
 
     def start(self) -> None:
         # When the GIL is held and the thread falls silent, the agent asks with this signal.
@@ -279,7 +286,7 @@ class Sampler:
         """The thread must not be inside PyTorch while the interpreter shuts down."""
         if os.getpid() == pid:
             self.in_torch.acquire(timeout=1)
-            send("hook=0\nStack\n")
+            self.sign_off()
 
 
 def install() -> None:
