@@ -11,7 +11,7 @@ from timing import medians
 
 from slurm_lab import Slurm
 
-REPEATS = 7
+REPEATS = 5
 RANKS = ["--nproc-per-node", "2", "--no-python", "true"]
 
 
