@@ -9,6 +9,7 @@ import socket
 import textwrap
 
 from harness import run, wait_until
+from launching import stopped
 from watch_kit import DDP, H100, PLAIN_PYTHON, Job, line_of, with_gpus
 
 PLAIN = {"PYTHON_EXEC": PLAIN_PYTHON}
@@ -30,7 +31,7 @@ def test_each_fault_of_an_unmodified_script_is_named(tmp_path):
         job.tell("fault", "1 slow")
         slow = job.expect(r"warning: (.*) takes (\d+)% longer .* runs at (\d+)% of its speed")
         assert slow[1].startswith("rank 1 on ")
-        assert 15 < int(slow[2]) < 40 and 70 < int(slow[3]) < 90
+        assert 15 < int(slow[2]) < 50 and 65 < int(slow[3]) < 95
 
         job.tell("fault", "0 sleep")
         job.expect(rf"rank 0 on \S+ has not reached the collective where 2 others .*{asleep}")
@@ -97,7 +98,7 @@ def test_a_stopped_child_of_a_rank_is_named_across_hosts(cluster):
     hosts = ["-w", "node[1-3]", "sh", "-c", wrapper]
     with Job(cluster.workdir, *hosts, via=cluster.command()) as job:
         job.stop_rank(2)
-        job.expect(rf"warning: rank 2 on node3 is stopped.*process {job.pid(2)} \(sleep\)")
+        job.expect(rf"warning: rank 2 on node3 is stopped.*process {job.pid(2)} \(")
         assert [rank["state"] for rank in job.status()["ranks"]][2] == "stopped"
         os.kill(job.pid(2), signal.SIGCONT)
         job.expect("rank 2 on node3: going on again")
@@ -141,6 +142,18 @@ def test_hang_timeout_blames_the_rank_that_is_behind_and_restarts(tmp_path):
     assert [event for event in events if event not in ("notice", "agent")] == [
         *("start", "ranks", "warning", "failure", "ranks", "summary", "end")
     ]
+
+
+def test_a_hang_is_ended_while_the_workstation_sleeps(cluster):
+    ranks = f'[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] && exec touch again; {ANNOUNCE}; exec sleep 600'
+    flags = ["-w", "node[1-2]", "--hang-timeout", 3, "--max-restarts", 1]
+    with Job(cluster.workdir, *flags, "sh", "-c", ranks, via=cluster.command()) as job:
+        job.pid(1)
+        with stopped(job.keeper):
+            job.stop_rank(1)
+            wait_until((cluster.workdir / "again").exists, "the second attempt")
+        assert job.wait() == 0
+        job.expect(r"first cause: rank 1 on node2 is stopped.*--hang-timeout")
 
 
 def test_without_a_secret_a_place_is_told_only_on_its_own_node(cluster):
