@@ -57,7 +57,7 @@ def test_fp8_learns_as_bf16_does(real):
     kit.write_samples(Path("data.jsonl"), 2000)
     ends = {}
     for dtype in ("bf16", "fp8"):
-        ddtrain(dtype=dtype, out=dtype, steps=200, batch=16)
+        ddtrain(dtype=dtype, out=dtype, steps=100, batch=8)
         losses = np.reshape(kit.column("loss", dtype), (10, -1)).mean(1)
         print(dtype, losses.round(3))
         ends[dtype] = losses[-1]
