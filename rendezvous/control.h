@@ -21,7 +21,8 @@ enum {
 enum {
     PING_MS = 500,
     SILENT_MS = 3000,
-    AGENT_SLACK_MS = 1500,       /* beyond --node-timeout, to redial after a blip of that length */
+    AGENT_SLACK_MS = 1500, /* beyond --node-timeout, to redial after a blip of that length */
+    GUARD_SLACK_MS = 1900,
     COORDINATOR_SLACK_MS = 2200, /* also covers the agent's killing its ranks */
     AGENT_REDIAL_MS = 700,       /* the same pair, after the other side closed the link */
     COORDINATOR_REDIAL_MS = 1500,

@@ -7,12 +7,17 @@
 #include "base/clock.h"
 #include "launcher/agent/container.h"
 #include "launcher/agent/descendants.h"
+#include "launcher/agent/guard.h"
 #include "launcher/agent/membership.h"
 #include "launcher/agent/ranks.h"
 #include "launcher/agent/surroundings.h"
 #include "rendezvous/timer.h"
 
-enum { FAREWELL_MS = 1000, FAREWELL_POLL_MS = 1 };
+enum {
+    FAREWELL_MS = 1000,
+    FAREWELL_POLL_MS = 1,
+    LINGER_MS = 7 * 24 * 3600 * 1000 /* for a reader, if the outcome cannot be left in a file */
+};
 
 struct agent {
     struct event_base *base;
@@ -72,8 +77,10 @@ static void deliver_outcome(struct agent *agent)
         timer_once(agent->check, FAREWELL_POLL_MS);
         return;
     }
-    if (!session_has_reader(agent->session))
+    if (!session_has_reader(agent->session)) {
         session_spool(agent->session);
+        agent->is_forced |= clock_now_ms() - agent->outcome_ms >= LINGER_MS;
+    }
     if (agent->output)
         output_pump(agent->output);
     if (agent->output && !output_is_sent(agent->output) && !agent->is_forced && !agent->is_stuck)
@@ -325,7 +332,7 @@ static void signal_cb(evutil_socket_t number, short what, void *context)
 {
     (void)what;
     struct agent *agent = context;
-    if (number == AGENT_GUARD_DIED) {
+    if (number == GUARD_DIED_SIGNAL) {
         event_base_loopbreak(agent->base);
     } else if (container_is_up(agent->container) && number != SIGHUP) {
         container_signal(agent->container, number);
@@ -362,7 +369,7 @@ int agent_run(void)
     struct agent agent = {.base = event_base_new()};
     if (!agent.base)
         return EXIT_OWN_FAILURE;
-    const int numbers[] = {SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, AGENT_GUARD_DIED};
+    const int numbers[] = {SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, GUARD_DIED_SIGNAL};
     struct event *signals[COUNT_OF(numbers)];
     for (size_t i = 0; i < COUNT_OF(numbers); i++) {
         signals[i] = evsignal_new(agent.base, numbers[i], signal_cb, &agent);

@@ -13,7 +13,7 @@
 
 #include "base/file.h"
 
-enum { NAME_BYTES = 12, NAME_LENGTH = 2 * NAME_BYTES, COPY_BYTES = 65536 };
+enum { NAME_BYTES = 12, NAME_LENGTH = 2 * NAME_BYTES };
 
 struct handover {
     char name[NAME_LENGTH + 1];
@@ -133,7 +133,7 @@ const char *handover_name(const struct handover *handover)
     return handover->name;
 }
 
-void handover_spool(struct handover *handover, const void *bytes, size_t length)
+int handover_spool(struct handover *handover, const void *bytes, size_t length)
 {
     if (handover->spool < 0) {
         char *path = spool_path(handover->name);
@@ -143,11 +143,17 @@ void handover_spool(struct handover *handover, const void *bytes, size_t length)
     struct buffer frame = {0};
     buffer_add_u32(&frame, (uint32_t)length);
     buffer_add(&frame, bytes, length);
-    file_write_all(handover->spool, frame.data, frame.length);
+    int result =
+        handover->spool < 0 ? -1 : file_write_all(handover->spool, frame.data, frame.length);
     buffer_free(&frame);
+    if (result < 0 && handover->spool >= 0) {
+        file_close(&handover->spool);
+        handover_remove_spool(handover->name);
+    }
+    return result;
 }
 
-static bool give_to_agent(const char *name, int in_fd, int out_fd)
+bool handover_give(const char *name, int in_fd, int out_fd)
 {
     struct sockaddr_un address = socket_name(name);
     int fds[] = {in_fd, out_fd}, fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -164,28 +170,23 @@ static bool give_to_agent(const char *name, int in_fd, int out_fd)
     return given;
 }
 
-static bool send_spool(const char *name, int in_fd, int out_fd)
-{
-    char *path = spool_path(name), *chunk = xcalloc(COPY_BYTES, 1);
-    struct stat status;
-    int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-    bool found = fd >= 0 && fstat(fd, &status) == 0 && status.st_uid == geteuid();
-    ssize_t got = -1;
-    while (found && (got = read(fd, chunk, COPY_BYTES)) > 0 &&
-           file_write_all(out_fd, chunk, (size_t)got) == 0)
-        while (read(in_fd, chunk, COPY_BYTES) > 0) /* acknowledgements, which must not pile up */
-            ;
-    if (got == 0)
-        unlink(path);
-    file_close(&fd);
-    free(chunk);
-    free(path);
-    return found;
-}
-
-bool handover_give(const char *name, int in_fd, int out_fd)
+FILE *handover_open_spool(const char *name)
 {
     if (strlen(name) != NAME_LENGTH || name[strspn(name, "0123456789abcdef")])
-        return false;
-    return give_to_agent(name, in_fd, out_fd) || send_spool(name, in_fd, out_fd);
+        return NULL;
+    char *path = spool_path(name);
+    struct stat status;
+    int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    free(path);
+    if (fd >= 0 && fstat(fd, &status) == 0 && status.st_uid == geteuid())
+        return fdopen(fd, "r");
+    file_close(&fd);
+    return NULL;
+}
+
+void handover_remove_spool(const char *name)
+{
+    char *path = spool_path(name);
+    unlink(path);
+    free(path);
 }

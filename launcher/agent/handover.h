@@ -6,6 +6,7 @@
 
 #include <event2/event.h>
 #include <stdbool.h>
+#include <stdio.h>
 
 /* The receiver owns both descriptors. */
 typedef void handover_cb(void *context, int in_fd, int out_fd);
@@ -14,8 +15,11 @@ typedef void handover_cb(void *context, int in_fd, int out_fd);
 struct handover *handover_create(struct event_base *base, handover_cb *callback, void *context);
 void handover_destroy(struct handover *handover);
 const char *handover_name(const struct handover *handover);
-/* Leaves a message in the file. */
-void handover_spool(struct handover *handover, const void *bytes, size_t length);
+/* Leaves a message in the file. After a failure there is no file. */
+int handover_spool(struct handover *handover, const void *bytes, size_t length);
 
 /* The new agent's side. Blocks while the connection is in use; false if there is no such agent. */
 bool handover_give(const char *name, int in_fd, int out_fd);
+/* The file of an agent that has finished, as wire.h's frames; NULL if there is none. */
+FILE *handover_open_spool(const char *name);
+void handover_remove_spool(const char *name);

@@ -23,7 +23,12 @@ void last_words_add(struct last_words *tail, const void *bytes, size_t length)
     if (tail->bytes.length + length > 2 * KEPT_BYTES)
         buffer_drop_front(&tail->bytes, tail->bytes.length + length - KEPT_BYTES);
     buffer_add(&tail->bytes, bytes, length);
-    tail->recent_bytes = length + (now_ms - tail->written_ms < RECENT_MS ? tail->recent_bytes : 0);
+    if (now_ms - tail->period_ms >= RECENT_MS) {
+        tail->older_bytes = now_ms - tail->written_ms < RECENT_MS ? tail->newer_bytes : 0;
+        tail->newer_bytes = 0;
+        tail->period_ms = now_ms;
+    }
+    tail->newer_bytes += length;
     tail->written_ms = now_ms;
     if (now_ms - tail->failure_ms >= RECENT_MS && verdict_shows_failure(bytes, length))
         tail->failure_ms = now_ms;
@@ -64,7 +69,8 @@ void last_words_testify(const struct last_words *out, const struct last_words *e
 {
     int64_t now_ms = clock_now_ms(), end_ms = stopped_ms ? stopped_ms : now_ms;
     struct buffer recent = {0};
-    split_lines(err, err->recent_bytes, &recent);
+    if (end_ms - err->written_ms < RECENT_MS)
+        split_lines(err, err->older_bytes + err->newer_bytes, &recent);
     exit->lost_a_peer = verdict_blames_a_peer(buffer_text(&recent));
     buffer_free(&recent);
     exit->was_failing =

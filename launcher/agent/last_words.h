@@ -5,7 +5,8 @@
 
 struct last_words {
     struct buffer bytes;
-    size_t recent_bytes; /* written since the last long pause */
+    size_t older_bytes, newer_bytes; /* written in the last two periods */
+    int64_t period_ms;               /* when the newer one began */
     int64_t written_ms;
     int64_t failure_ms; /* when the latest run of tracebacks began; 0 if there was none */
 };

@@ -5,6 +5,7 @@ launcher_agent_ddagent_SOURCES = \
 	launcher/agent/container_plan.c launcher/agent/container_plan.h \
 	launcher/agent/descendants.c launcher/agent/descendants.h \
 	launcher/agent/door.c launcher/agent/door.h \
+	launcher/agent/guard.c launcher/agent/guard.h \
 	launcher/agent/handover.c launcher/agent/handover.h \
 	launcher/agent/hook_files.c launcher/agent/hook_files.h \
 	launcher/agent/image.c launcher/agent/image.h \

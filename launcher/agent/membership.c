@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "launcher/agent/door.h"
+#include "launcher/agent/guard.h"
 #include "launcher/agent/interfaces.h"
 #include "launcher/agent/probe.h"
 #include "launcher/agent/service.h"
@@ -94,6 +95,7 @@ static void drop_uplink(struct membership *m)
 {
     uplink_destroy(m->uplink);
     m->uplink = NULL;
+    guard_set_deadline(0);
     m->is_joined = m->said_silent = false;
     begin_round(m, 0);
 }
@@ -137,9 +139,20 @@ static void take_order(struct membership *m, const struct control *order)
     }
 }
 
+/* If this process freezes, as on a log disk that hangs, the others give it up and go on. */
+static void arm_guard(const struct membership *m)
+{
+    const struct policy *policy = &m->job->policy;
+    int64_t from_ms = m->service ? clock_now_ms() : uplink_lease(m->uplink)->answered_ms;
+    if (policy->roster != 1 && policy_allows_restarts(policy))
+        guard_set_deadline(from_ms + policy->node_timeout_ms + GUARD_SLACK_MS);
+}
+
 static void message_cb(void *context, const struct control *message)
 {
     struct membership *m = context;
+    if (message->type == CONTROL_PONG)
+        arm_guard(m);
     if (message->type == CONTROL_PONG && !m->is_joined) {
         m->is_joined = true;
         tell_standing(m, true);

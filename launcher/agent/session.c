@@ -1,5 +1,7 @@
 #include "launcher/agent/session.h"
 
+#include <endian.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,7 +35,9 @@ struct session {
     int64_t heard_ms, sequence;
     struct kept *first, **end;
     size_t kept_bytes;
-    bool is_spooling;
+    bool is_spooling, cannot_spool;
+    FILE *replay; /* a finished agent's messages, which we are here to send */
+    char *replay_name;
     const struct session_handlers *handlers;
     void *context;
 };
@@ -96,6 +100,61 @@ static void serve_transfer(struct session *session, const struct channel_message
         closed_cb(session, 0);
 }
 
+static struct kept *keep(struct session *session, struct channel_message message)
+{
+    struct kept *kept = xcalloc(1, sizeof *kept);
+    kept->sequence = message.sequence;
+    channel_encode(&message, &kept->bytes);
+    *session->end = kept;
+    session->end = &kept->next;
+    session->kept_bytes += kept->bytes.length;
+    return kept;
+}
+
+static bool replay_one(struct session *session)
+{
+    uint32_t length;
+    if (fread(&length, sizeof length, 1, session->replay) != 1 ||
+        (length = le32toh(length)) > CHANNEL_LIMIT_BYTES)
+        return false;
+    char *bytes = xcalloc(length, 1);
+    struct arena arena = {0};
+    struct channel_message message;
+    bool is_whole = fread(bytes, length, 1, session->replay) == 1 &&
+                    channel_decode(bytes, length, &arena, &message);
+    if (is_whole) {
+        keep(session, message);
+        wire_send(session->wire, bytes, length);
+    }
+    arena_free(&arena);
+    free(bytes);
+    return is_whole;
+}
+
+/* The file stays until ddlaunch has all of it, since this connection may break too. */
+static void replay_more(struct session *session)
+{
+    while (session_has_room(session) && replay_one(session))
+        ;
+    if (session_is_settled(session)) {
+        handover_remove_spool(session->replay_name);
+        closed_cb(session, 0);
+    }
+}
+
+static void attach(struct session *session, const char *name)
+{
+    if (handover_give(name, session->in_fd, session->out_fd)) {
+        closed_cb(session, 0);
+    } else if ((session->replay = handover_open_spool(name))) {
+        session->replay_name = xstrdup(name);
+        timer_every(session->beat, CHANNEL_BEAT_MS);
+        replay_more(session);
+    } else {
+        send_unnumbered(session, CHANNEL_NO_AGENT);
+    }
+}
+
 static void frame_cb(void *context, const void *bytes, size_t length)
 {
     struct session *session = context;
@@ -104,11 +163,12 @@ static void frame_cb(void *context, const void *bytes, size_t length)
     session->heard_ms = clock_now_ms();
     if (!channel_decode(bytes, length, &arena, &message)) {
         closed_cb(session, 0);
+    } else if (session->replay) {
+        if (message.type == CHANNEL_ACK)
+            forget_up_to(session, message.sequence);
+        replay_more(session);
     } else if (message.type == CHANNEL_ATTACH) {
-        if (handover_give(message.text, session->in_fd, session->out_fd))
-            closed_cb(session, 0);
-        else
-            send_unnumbered(session, CHANNEL_NO_AGENT);
+        attach(session, message.text);
     } else if (message.type == CHANNEL_SYNC || message.type == CHANNEL_PULL) {
         serve_transfer(session, &message);
     } else if (message.type == CHANNEL_ACK) {
@@ -171,18 +231,17 @@ void session_destroy(struct session *session)
     wire_close(session->wire);
     handover_destroy(session->handover);
     timer_free(session->beat);
+    if (session->replay)
+        fclose(session->replay);
+    free(session->replay_name);
     forget_up_to(session, INT64_MAX);
     free(session);
 }
 
 void session_send(struct session *session, struct channel_message message)
 {
-    struct kept *kept = xcalloc(1, sizeof *kept);
-    kept->sequence = message.sequence = ++session->sequence;
-    channel_encode(&message, &kept->bytes);
-    *session->end = kept;
-    session->end = &kept->next;
-    session->kept_bytes += kept->bytes.length;
+    message.sequence = ++session->sequence;
+    const struct kept *kept = keep(session, message);
     if (session->is_spooling)
         session_spool(session);
     else if (session->wire)
@@ -231,8 +290,21 @@ const char *session_accept_handovers(struct session *session)
 
 void session_spool(struct session *session)
 {
+    if (session->cannot_spool)
+        return;
     session->is_spooling = true;
-    for (const struct kept *kept = session->first; kept && session->handover; kept = kept->next)
-        handover_spool(session->handover, kept->bytes.data, kept->bytes.length);
+    for (const struct kept *kept = session->first; kept && session->handover; kept = kept->next) {
+        if (handover_spool(session->handover, kept->bytes.data, kept->bytes.length) == 0)
+            continue;
+        char *text =
+            xasprintf("output may be missing here: cannot write to /tmp: %s", strerror(errno));
+        session->is_spooling = false;
+        session->cannot_spool = true;
+        keep(session, (struct channel_message){.type = CHANNEL_NODE_NOTICE,
+                                               .sequence = ++session->sequence,
+                                               .text = text});
+        free(text);
+        return;
+    }
     forget_up_to(session, INT64_MAX);
 }

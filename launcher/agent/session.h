@@ -33,5 +33,5 @@ bool session_is_settled(const struct session *session);
 /* Lets a later agent hand us a new connection. Returns the name for CHANNEL_ATTACH. */
 const char *session_accept_handovers(struct session *session);
 /* For the end of a job that nobody is watching: from now on messages go to a file, with no limit on
- * room, where a later agent finds them. */
+ * room, where a later agent finds them. If the file cannot be written, they wait in memory. */
 void session_spool(struct session *session);

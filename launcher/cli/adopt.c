@@ -44,8 +44,21 @@ static bool may_adopt(const json_t *events, enum viewer_role role)
     char here[256] = "";
     gethostname(here, sizeof here - 1);
     const char *machine = json_string_value(json_object_get(json_array_get(events, 0), "machine"));
-    return !is_event(json_array_get(events, json_array_size(events) - 1), "end") &&
-           (role == VIEWER_STOPPER || (machine && strcmp(machine, here) == 0));
+    return role == VIEWER_STOPPER || (machine && strcmp(machine, here) == 0);
+}
+
+bool adopt_may_run_on(const char *folder)
+{
+    struct error unused;
+    json_t *events = record_read(folder, &unused);
+    bool may_run_on = false;
+    for (size_t i = 0; i < json_array_size(events); i++) {
+        const json_t *event = json_array_get(events, i);
+        if (is_event(event, "agent") || is_event(event, "end"))
+            may_run_on = json_string_length(json_object_get(event, "agent")) > 0;
+    }
+    json_decref(events);
+    return may_run_on;
 }
 
 int adopt_job(const char *folder, char **argv, enum viewer_role role, struct error *error)
@@ -64,7 +77,7 @@ int adopt_job(const char *folder, char **argv, enum viewer_role role, struct err
     for (size_t i = 0; i < json_array_size(events); i++)
         if (is_event(json_array_get(events, i), "agent"))
             add_agent(&launch, json_array_get(events, i));
-    if (result == 0 && launch.hosts.count && may_adopt(events, role))
+    if (result == 0 && adopt_may_run_on(folder) && may_adopt(events, role))
         result = run_job(&launch, argv, role, error);
     settings_free(&launch);
     json_decref(events);

@@ -28,7 +28,8 @@ bool jobs_is_running(const char *name)
     struct error unused;
     record_find(name, &folders, &unused);
     int keeper = folders.count ? record_connect(folders.items[folders.count - 1]) : -1;
-    bool is_running = keeper >= 0;
+    bool is_running =
+        keeper >= 0 || (folders.count && adopt_may_run_on(folders.items[folders.count - 1]));
     file_close(&keeper);
     strv_free(&folders);
     return is_running;

@@ -17,7 +17,9 @@ static int launch_main(const struct flags *flags, char **argv, struct error *err
     if (settings_make(flags, &launch, error) < 0)
         status = -EXIT_USAGE;
     else if (flags_get(flags, FLAG_NAME) && jobs_is_running(launch.name))
-        status = EXIT_USAGE * error_set(error, "a job named %s is already running", launch.name);
+        status = EXIT_USAGE *
+                 error_set(error, "a job named %s is already running; `ddlaunch stop` ends it",
+                           launch.name);
     else if (settings_resolve(&launch, error) < 0 ||
              (status = run_job(&launch, argv, VIEWER_OWNER, error)) < 0)
         status = -EXIT_OWN_FAILURE;

@@ -13,6 +13,7 @@ static void code_dial(struct codec *codec, struct dial *dial)
     codec_int(codec, &dial->roster, 0, NODE_LIMIT);
     codec_bool(codec, &dial->is_late);
     codec_int(codec, &dial->succession.epoch, 0, INT_MAX);
+    codec_int(codec, &dial->succession.first_node, 0, NODE_LIMIT - 1);
     codec_int(codec, &dial->succession.attempts, 0, INT_MAX);
     codec_int(codec, &dial->succession.restarts_used, 0, INT_MAX);
 }

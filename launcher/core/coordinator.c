@@ -5,6 +5,7 @@
 
 #include "hostfiles/hostlist.h"
 #include "launcher/core/history.h"
+#include "launcher/core/network.h"
 #include "launcher/core/watch.h"
 
 enum {
@@ -15,6 +16,8 @@ enum {
     PROBE_RETRY_MS = 1000,
     WAITING_NOTICE_MS = 5000,
     FAILURES_TO_SET_ASIDE = 2,
+    LOSSES_TO_BAR = 3,
+    RANK0_WAIT_MS = 2000, /* for a new agent on its host, before rank 0 is moved */
 };
 
 struct coordinator {
@@ -34,7 +37,7 @@ struct coordinator {
     int64_t outvoted_at_ms; /* 0 while there is a majority */
     int64_t majority_ms;    /* when a majority was last in touch */
     int64_t no_majority_ms; /* and when there last was none, counting the silent */
-    bool is_taking_over, said_waiting, explained_mixture;
+    bool is_taking_over, probes_have_failed, said_waiting, explained_mixture;
     int tie_requests;
     enum { TIE_NONE, TIE_ASKED, TIE_GRANTED } tie;
 
@@ -194,6 +197,10 @@ static void wait_for_nodes(struct coordinator *c)
 /* Whether to start without nodes that may yet come. */
 static bool has_waited_enough(const struct coordinator *c)
 {
+    if (c->policy.has_one_launcher && c->roster.first >= 0 &&
+        c->roster.nodes[c->roster.first]->state != NODE_JOINED &&
+        c->now_ms - c->gathering_since_ms < RANK0_WAIT_MS)
+        return false;
     if (c->policy.roster && !c->roster.absent)
         return true;
     if (!c->policy.roster && c->roster.usable >= c->policy.max_nodes)
@@ -201,16 +208,24 @@ static bool has_waited_enough(const struct coordinator *c)
     return c->history.attempts > 0 || c->now_ms - c->last_join_ms >= c->policy.last_call_ms;
 }
 
-/* A network that worked for an earlier attempt may be in a blip, and gets time to come back. */
+/* A network that worked for an earlier attempt may be in a blip, and gets a second try. */
 static void network_failed(struct coordinator *c, const struct error *error)
 {
+    int suspect = c->round->members[network_suspect(c->round->network)].node;
     end_round(c);
     c->not_before_ms = c->now_ms + PROBE_RETRY_MS;
-    if (!c->history.attempts || c->now_ms - c->gathering_since_ms >= c->policy.join_timeout_ms)
+    bool is_certain = !c->history.attempts || c->probes_have_failed;
+    c->probes_have_failed = true;
+    if (is_certain && c->roster.usable > c->policy.min_nodes) {
+        roster_set_aside(&c->roster, suspect);
+        notice(c, "%s\ngoing on without %s", error->text, c->roster.nodes[suspect]->info.name);
+    } else if (!c->history.attempts ||
+               c->now_ms - c->gathering_since_ms >= c->policy.join_timeout_ms) {
         decide_end(c, EXIT_OWN_FAILURE, "%s", error->text);
-    else if (!c->said_waiting)
+    } else if (is_certain && !c->said_waiting) {
         notice(c, "%s\nTrying again.", error->text);
-    c->said_waiting = true;
+        c->said_waiting = true;
+    }
 }
 
 static void begin_round(struct coordinator *c)
@@ -232,6 +247,8 @@ static void begin_round(struct coordinator *c)
 
 static void gather(struct coordinator *c)
 {
+    if (c->history.attempts)
+        roster_recall(&c->roster);
     if (c->roster.usable < c->policy.min_nodes || !has_majority(c))
         wait_for_nodes(c);
     else if (c->now_ms >= c->not_before_ms && !c->roster.silent && has_waited_enough(c) &&
@@ -251,7 +268,8 @@ static void start_attempt(struct coordinator *c)
         notice(c, "%s", lines.items[i]);
     strv_free(&lines);
     c->started_ms = c->now_ms;
-    c->is_taking_over = false;
+    c->is_taking_over = c->probes_have_failed = false;
+    c->roster.first = c->round->members[0].node;
     c->round->placement.lost_ms = c->trouble_ms ? c->now_ms - c->trouble_ms : 0;
     round_start(c->round, c->history.attempts++, c->history.restarts_used);
 }
@@ -312,34 +330,56 @@ static void set_aside_if_failing(struct coordinator *c, int number)
            c->history.same_node);
 }
 
+/* A node that comes back only to be lost again would restart the job for ever, free of charge. */
+static void bar_if_flapping(struct coordinator *c, int number)
+{
+    struct node *node = c->roster.nodes[number];
+    if (c->history.same_node < LOSSES_TO_BAR || !c->policy.roster || node->is_barred)
+        return;
+    node->is_barred = true;
+    notice(c, "%s has been lost %d times in a row, and is left out from now on", node->info.name,
+           c->history.same_node);
+}
+
+static char *describe_failure(const struct coordinator *c, const struct suspect *cause)
+{
+    struct buffer report = {0};
+    int lost = c->roster.count - c->roster.absent - c->roster.joined;
+    buffer_printf(&report, "%sfirst cause: %s", cause->details, cause->headline);
+    if (cause->node >= 0 && c->roster.nodes[cause->node]->state == NODE_LOST &&
+        lost > c->roster.joined)
+        buffer_printf(&report, " (as were most nodes, so %s may be the one that is cut off)",
+                      c->roster.nodes[c->roster.own]->info.name);
+    else if (c->history.same_cause > 1)
+        buffer_printf(&report, " (the same failure %d times in a row)", c->history.same_cause);
+    return buffer_take(&report);
+}
+
 static void restart_or_end(struct coordinator *c, const struct suspect *cause)
 {
     struct history *history = &c->history;
     history_add_failure(history, cause, c->now_ms - c->started_ms);
     bool is_node_gone = cause->node < 0 || c->roster.nodes[cause->node]->is_set_aside;
-    bool is_free =
-        is_node_gone && policy_is_flexible(&c->policy) && c->roster.usable >= c->policy.min_nodes;
-    struct buffer report = {0};
-    buffer_printf(&report, "%sfirst cause: %s", cause->details, cause->headline);
-    if (history->same_cause > 1)
-        buffer_printf(&report, " (the same failure %d times in a row)", history->same_cause);
-    if (!is_free && history->restarts_used >= c->policy.max_restarts) {
-        decide_end(c, cause->exit_code, "%s", report.data);
-    } else if (is_free) {
-        notice(c, "%s%s", report.data, has_majority(c) ? "\ngoing on without it" : "");
-    } else {
-        int64_t backoff_ms = history_backoff_ms(history);
-        c->not_before_ms = c->now_ms + backoff_ms;
-        buffer_printf(&report, "\nrestart %d of %d", ++history->restarts_used,
-                      c->policy.max_restarts);
-        if (backoff_ms)
-            buffer_printf(&report, ", in %g s since attempts fail at once",
-                          (double)backoff_ms / 1000);
-        notice(c, "%s", report.data);
-        if (!is_node_gone)
-            set_aside_if_failing(c, cause->node);
-    }
-    buffer_free(&report);
+    /* A minority must not end a job that the other side can carry on. */
+    bool is_free = is_node_gone && policy_is_flexible(&c->policy) &&
+                   (roster_count_willing(&c->roster) >= c->policy.min_nodes || !has_majority(c));
+    char *report = describe_failure(c, cause);
+    int64_t backoff_ms = history_backoff_ms(history);
+    c->not_before_ms = c->now_ms + backoff_ms;
+    if (is_free)
+        notice(c, "%s%s", report, has_majority(c) ? "\ngoing on without it" : "");
+    else if (history->restarts_used >= c->policy.max_restarts)
+        decide_end(c, cause->exit_code, "%s", report);
+    else if (backoff_ms)
+        notice(c, "%s\nrestart %d of %d, in %g s since attempts fail at once", report,
+               ++history->restarts_used, c->policy.max_restarts, (double)backoff_ms / 1000);
+    else
+        notice(c, "%s\nrestart %d of %d", report, ++history->restarts_used, c->policy.max_restarts);
+    if (!c->end.text && !is_node_gone)
+        set_aside_if_failing(c, cause->node);
+    else if (is_free && cause->node >= 0)
+        bar_if_flapping(c, cause->node);
+    free(report);
 }
 
 static void finish_attempt(struct coordinator *c)
@@ -560,6 +600,8 @@ struct coordinator *coordinator_create(int64_t now_ms, const struct policy *poli
         .no_majority_ms = now_ms,
     };
     roster_init(&c->roster, &c->policy, own_node);
+    if (succession.attempts && succession.first_node < c->roster.count)
+        c->roster.first = succession.first_node;
     return c;
 }
 

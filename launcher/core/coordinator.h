@@ -14,6 +14,7 @@
 struct succession {
     int epoch;
     int attempts, restarts_used;
+    int first_node; /* where rank 0 last ran */
 };
 
 struct coordinator_actions {

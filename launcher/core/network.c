@@ -17,6 +17,7 @@ struct network {
     struct arena arena;
     struct path **paths; /* [node][interface] */
     int *chosen;
+    int *troubles; /* failed probes, from each node or to it */
     bool is_one_machine, is_wide, has_failures;
 };
 
@@ -67,6 +68,7 @@ struct network *network_create(const struct node_info *const *nodes, int count)
     *network = (struct network){.nodes = nodes, .count = count, .is_one_machine = true};
     network->paths = arena_array(&network->arena, (size_t)count, sizeof *network->paths);
     network->chosen = arena_array(&network->arena, (size_t)count, sizeof *network->chosen);
+    network->troubles = arena_array(&network->arena, (size_t)count, sizeof *network->troubles);
     for (int node = 0; node < count; node++)
         network->is_one_machine &= token_equal(nodes[node]->machine, nodes[0]->machine);
     for (int node = 0; node < count; node++) {
@@ -113,6 +115,14 @@ static bool is_usable(const struct network *network, int node, int interface)
 {
     const struct path *path = &network->paths[node][interface];
     return path->is_candidate && !path->failure;
+}
+
+static bool has_usable(const struct network *network, int node)
+{
+    for (int i = 0; i < network->nodes[node]->interface_count; i++)
+        if (is_usable(network, node, i))
+            return true;
+    return false;
 }
 
 /* A node's best company for the first node's `seed`: on its subnet, or else through a router. */
@@ -178,10 +188,7 @@ static int explain(const struct network *network, struct error *error)
 {
     struct buffer text = {0};
     for (int node = 0; node < network->count && text.length < sizeof error->text / 2; node++) {
-        bool has_usable = false;
-        for (int i = 0; i < network->nodes[node]->interface_count; i++)
-            has_usable |= is_usable(network, node, i);
-        if (has_usable)
+        if (has_usable(network, node))
             continue;
         size_t before = text.length;
         describe_paths(network, node, &text);
@@ -270,7 +277,22 @@ void network_record_failure(struct network *network, int from, const struct prob
         path->failure = target->failure;
         path->failed_from = from;
     }
+    network->troubles[from]++;
+    network->troubles[target->node]++;
     network->has_failures = true;
+}
+
+int network_suspect(const struct network *network)
+{
+    int suspect = 0, most = -1;
+    for (int node = 0; node < network->count; node++) {
+        int troubles = network->troubles[node] + !has_usable(network, node);
+        if (troubles >= most) {
+            suspect = node;
+            most = troubles;
+        }
+    }
+    return suspect;
 }
 
 bool network_has_failures(const struct network *network)

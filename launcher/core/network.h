@@ -26,6 +26,8 @@ void network_widen(struct network *network);
 /* What `node` should probe. The caller frees the array. */
 struct probe_target *network_targets(const struct network *network, int node, int *count);
 void network_record_failure(struct network *network, int from, const struct probe_target *target);
+/* After network_choose has failed: the node that is most likely at fault. */
+int network_suspect(const struct network *network);
 bool network_has_failures(const struct network *network);
 
 /* Whether an NCCL_SOCKET_IFNAME value lets NCCL use this interface. */

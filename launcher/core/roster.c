@@ -16,7 +16,7 @@ static int add_node(struct roster *roster)
 
 void roster_init(struct roster *roster, const struct policy *policy, int own)
 {
-    *roster = (struct roster){.policy = policy, .own = own};
+    *roster = (struct roster){.policy = policy, .own = own, .first = -1};
     do
         add_node(roster);
     while (roster->count < policy->roster);
@@ -71,9 +71,12 @@ void roster_admit(struct roster *roster, int number, const struct control *join)
     struct node *node = roster->nodes[number];
     roster->absent -= node->state == NODE_ABSENT;
     roster->joined++;
-    roster->usable++;
+    roster->usable += !node->is_barred;
     arena_free(&node->arena);
-    *node = (struct node){.state = NODE_JOINED, .place = -1};
+    *node = (struct node){.state = NODE_JOINED,
+                          .place = -1,
+                          .is_barred = node->is_barred,
+                          .is_set_aside = node->is_barred};
     node->info = control_copy(join, &node->arena).node;
 }
 
@@ -98,14 +101,43 @@ void roster_lose(struct roster *roster, int number)
     roster->joined--;
 }
 
+static bool is_willing(const struct node *node)
+{
+    return node->state == NODE_JOINED && !node->is_leaving;
+}
+
+int roster_count_willing(const struct roster *roster)
+{
+    int count = 0;
+    for (int i = 0; i < roster->count; i++)
+        count += is_willing(roster->nodes[i]);
+    return count;
+}
+
+void roster_recall(struct roster *roster)
+{
+    int needed = roster->policy->min_nodes;
+    for (int i = 0; i < roster->count && roster->usable < needed && roster->joined >= needed; i++)
+        if (is_willing(roster->nodes[i]) && roster->nodes[i]->is_set_aside) {
+            roster->nodes[i]->is_set_aside = false;
+            roster->usable++;
+        }
+}
+
+static bool is_usable(const struct node *node)
+{
+    return node->state == NODE_JOINED && !node->is_set_aside;
+}
+
 int roster_pick(const struct roster *roster, int *numbers)
 {
     int count = 0;
+    if (roster->first >= 0 && is_usable(roster->nodes[roster->first]))
+        numbers[count++] = roster->first;
     for (int spares = 0; spares <= 1; spares++)
-        for (int i = 0; i < roster->count && count < roster->policy->max_nodes; i++) {
-            const struct node *node = roster->nodes[i];
-            if (node->state == NODE_JOINED && !node->is_set_aside && node->info.is_spare == spares)
+        for (int i = 0; i < roster->count && count < roster->policy->max_nodes; i++)
+            if (i != roster->first && is_usable(roster->nodes[i]) &&
+                roster->nodes[i]->info.is_spare == spares)
                 numbers[count++] = i;
-        }
     return count;
 }

@@ -14,14 +14,16 @@ struct node {
     bool is_silent;
     bool is_set_aside; /* it keeps failing, or it is leaving */
     bool is_leaving;
-    int place; /* its node rank in the current round, or -1 */
+    bool is_barred; /* its later agents start out set aside */
+    int place;      /* its node rank in the current round, or -1 */
 };
 
 struct roster {
     const struct policy *policy;
     struct node **nodes;
     int count;
-    int own; /* the node that the coordinator runs on, which cannot be lost */
+    int own;   /* the node that the coordinator runs on, which cannot be lost */
+    int first; /* where rank 0 last ran, or -1 */
     int absent, joined, usable, silent;
 };
 
@@ -35,7 +37,12 @@ int roster_find(struct roster *roster, int64_t now_ms, const struct node_info *i
 void roster_admit(struct roster *roster, int number, const struct control *join);
 void roster_lose(struct roster *roster, int number);
 void roster_set_aside(struct roster *roster, int number);
+/* The nodes that have joined and are not leaving, even if they are set aside. */
+int roster_count_willing(const struct roster *roster);
+/* Takes back as many of those as the job cannot do without. */
+void roster_recall(struct roster *roster);
 void roster_set_silent(struct roster *roster, int number, bool is_silent);
 
-/* Fills `numbers` with the nodes of the next attempt, spares last, and returns their count. */
+/* Fills `numbers` with the nodes of the next attempt, and returns their count. Rank 0's last node
+ * comes first, since its checkpoints may be there, and spares come last. */
 int roster_pick(const struct roster *roster, int *numbers);

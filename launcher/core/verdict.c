@@ -34,6 +34,9 @@ static enum evidence weigh(const struct rank_exit *exit)
         return exit->was_failing && !exit->lost_a_peer ? EVIDENCE_WAS_FAILING : EVIDENCE_NONE;
     if (exit->signal == SIGKILL)
         return EVIDENCE_FAILED;
+    if (exit->lost_a_peer && (exit->signal == SIGSEGV || exit->signal == SIGBUS ||
+                              exit->signal == SIGILL || exit->signal == SIGFPE))
+        return EVIDENCE_CRASHED;
     return exit->lost_a_peer || exit->signal == SIGPIPE ? EVIDENCE_LOST_A_PEER : EVIDENCE_FAILED;
 }
 
@@ -82,7 +85,7 @@ void verdict_add_exit(struct verdict *verdict, int64_t now_ms, int node, const c
     enum evidence evidence = weigh(exit);
     if (evidence == EVIDENCE_NONE)
         return;
-    bool has_own_status = evidence == EVIDENCE_FAILED || evidence == EVIDENCE_LOST_A_PEER;
+    bool has_own_status = evidence != EVIDENCE_LEFT_EARLY && evidence != EVIDENCE_WAS_FAILING;
     struct suspect suspect = {
         .evidence = evidence,
         .since_ms = now_ms - (exit->was_failing ? exit->failing_for_ms : 0),

@@ -12,6 +12,7 @@ enum evidence {
     EVIDENCE_LOST_A_PEER,
     EVIDENCE_LEFT_EARLY,  /* exited with 0, and then others lost a peer */
     EVIDENCE_WAS_FAILING, /* printed a traceback, but had not exited when we stopped it */
+    EVIDENCE_CRASHED,     /* a crash, but after complaining of a peer */
     EVIDENCE_FAILED,      /* a rank failed by itself, or a node went */
 };
 

@@ -30,6 +30,7 @@ static void follow_rank0(struct keeper *keeper, struct site *site)
                     keeper->rank0->host->name, site->host->name);
     bool has_moved = keeper->rank0 != site;
     keeper->rank0 = site;
+    keeper->succession.first_node = site->index;
     if (has_moved || keeper->input_has_ended)
         attempts_ask_for_input(keeper);
 }

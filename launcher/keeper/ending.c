@@ -70,19 +70,21 @@ static bool is_over(struct keeper *keeper, struct folded *unreached)
 {
     int64_t now_ms = clock_now_ms();
     bool is_forced = keeper->forced_ms && now_ms - keeper->forced_ms >= FORCED_MS;
-    size_t done = 0, silent = 0;
+    size_t silent = 0;
     for (const struct site *site = keeper->sites; site < keeper->sites + keeper->count; site++) {
         if (site->state == SITE_DONE)
-            done++;
-        else if (!is_forced && (site_is_in_touch(site) || !site->setting->starter))
+            continue;
+        if (!is_forced && (site_is_in_touch(site) || !site->setting->starter))
             return false;
-        else
-            silent++;
+        silent++;
     }
     if (silent && !is_forced && now_ms - keeper->doomed_ms < STRAGGLER_MS)
         return false;
     /* One agent that heard us has told the coordinator. If none did, the job is running on. */
-    if (silent && !keeper->verdict && (!done || keeper->launch->adopted_from) && !is_forced) {
+    keeper->may_run_on = silent && !keeper->verdict && keeper->launch->job.outlives_channel &&
+                         keeper->stop.code > 128 &&
+                         (keeper->is_dialled || keeper->launch->adopted_from);
+    if (keeper->may_run_on && !is_forced) {
         if (!keeper->said_unreachable)
             notices_say(keeper->notices, "no host can be reached to stop the job; still trying");
         keeper->said_unreachable = true;
@@ -91,13 +93,20 @@ static bool is_over(struct keeper *keeper, struct folded *unreached)
     for (const struct site *site = keeper->sites; site < keeper->sites + keeper->count; site++)
         if (site->state == SITE_READY)
             folded_add(unreached, site->host->name,
-                       done ? "out of reach, so the end of its output may be missing here"
-                            : "out of reach, and may still be running the job");
+                       keeper->may_run_on
+                           ? "out of reach, and may still be running the job"
+                           : "out of reach, so the end of its output may be missing here");
     return true;
 }
 
 static void say_verdict(struct keeper *keeper)
 {
+    if (keeper->may_run_on) { /* with no end on record, a later stop tries again */
+        notices_say(keeper->notices, "the job was not stopped; try `ddlaunch stop %s` later",
+                    keeper->launch->name);
+        keeper->exit_code = EXIT_OWN_FAILURE;
+        return;
+    }
     char *failures = folded_take(&keeper->failures);
     if (keeper->stop.text)
         ending_verdict(keeper, keeper->stop.code, keeper->stop.text);

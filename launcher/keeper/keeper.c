@@ -204,10 +204,17 @@ static json_t *ranks_cb(void *context)
     return board_ranks(keeper->board, keeper->succession.attempts - 1);
 }
 
-static void own_signal_cb(evutil_socket_t number, short what, void *keeper)
+/* With no ddlaunch waiting, TERM is the workstation shutting down, which a job over ssh outlives.
+ */
+static void own_signal_cb(evutil_socket_t number, short what, void *context)
 {
     (void)what;
-    viewer_signal_cb(keeper, number);
+    struct keeper *keeper = context;
+    if (keeper->launch->job.outlives_channel && !keeper->doomed_ms &&
+        (keeper->launch->adopted_from || !viewers_have_owner(keeper->viewers)))
+        event_base_loopbreak(keeper->base);
+    else
+        viewer_signal_cb(keeper, number);
 }
 
 /* ---- Life ---- */

@@ -204,6 +204,12 @@ void record_output(struct record *record, const void *bytes, size_t length)
         logfile_append(&record->output, bytes, length);
 }
 
+void record_stop_listening(struct record *record)
+{
+    if (record)
+        file_close(&record->listener);
+}
+
 int record_listener(const struct record *record)
 {
     return record ? record->listener : -1;

@@ -20,6 +20,7 @@ void record_event(struct record *record, const char *event, json_t *fields);
 void record_output(struct record *record, const void *bytes, size_t length);
 /* The socket on which viewers connect, or -1. The record owns it. */
 int record_listener(const struct record *record);
+void record_stop_listening(struct record *record);
 
 /* Other commands' side. Folders come oldest first; `name` may be NULL for all. */
 int record_find(const char *name, struct strv *folders, struct error *error);

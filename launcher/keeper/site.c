@@ -1,6 +1,7 @@
 #include "launcher/keeper/site.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/file.h"
@@ -97,6 +98,10 @@ static void session_over(struct site *site, int exit_code, const char *why)
     } else if (may_live && !site->is_away) {
         site->is_away = true;
         setting->handlers->notice(setting->context, site, "ssh lost the connection; reconnecting");
+    } else if (may_live && (!site->last_refusal || strcmp(site->last_refusal, why) != 0)) {
+        free(site->last_refusal);
+        site->last_refusal = xstrdup(why);
+        setting->handlers->notice(setting->context, site, why);
     }
     if (may_live) {
         drop_session(site);
@@ -338,6 +343,7 @@ void site_init(struct site *site, const struct site_setting *setting, size_t pos
 void site_free(struct site *site)
 {
     drop_session(site);
+    free(site->last_refusal);
     timer_free(site->timer);
     timer_free(site->ack_timer);
     arena_free(&site->arena);

@@ -48,6 +48,7 @@ struct site {
     struct arena arena;
     struct dial whereabouts;
     const char *attach_name;
+    char *last_refusal;      /* why reconnecting last failed, so that it is said once */
     const char *last_ending; /* of a session that ssh did not lose */
 
     struct agent_start *ssh;

@@ -41,7 +41,7 @@ struct keeper {
     int exit_code;
     int64_t doomed_ms; /* when the job became sure to end, or later news of a site came */
     int64_t stopped_ms, forced_ms, finished_ms;
-    bool is_over, said_unreachable, told_viewers;
+    bool is_over, may_run_on, said_unreachable, told_viewers;
 
     /* summary.c */
     int64_t started_ms, lost_ms;

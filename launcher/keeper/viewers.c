@@ -160,6 +160,9 @@ void viewers_release_owner(struct viewers *viewers)
 
 void viewers_finish(struct viewers *viewers, int exit_code)
 {
+    /* A viewer that is slow to read keeps us here, but the job must not look alive for it. */
+    event_del(viewers->accepting);
+    record_stop_listening(viewers->record);
     struct viewer *viewer;
     LIST_FOREACH(viewer, &viewers->all, entries)
     {
@@ -170,6 +173,11 @@ void viewers_finish(struct viewers *viewers, int exit_code)
 bool viewers_are_behind(const struct viewers *viewers)
 {
     return viewers->owner && wire_backlog(viewers->owner->wire) > BEHIND_BYTES;
+}
+
+bool viewers_have_owner(const struct viewers *viewers)
+{
+    return viewers->owner != NULL;
 }
 
 bool viewers_are_flushed(const struct viewers *viewers)

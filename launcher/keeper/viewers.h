@@ -32,4 +32,5 @@ void viewers_finish(struct viewers *viewers, int exit_code);
 
 /* Whether the first viewer is behind, so that no more output should be asked for. */
 bool viewers_are_behind(const struct viewers *viewers);
+bool viewers_have_owner(const struct viewers *viewers);
 bool viewers_are_flushed(const struct viewers *viewers);

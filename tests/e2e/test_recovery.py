@@ -5,11 +5,12 @@ import os
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from harness import is_running, run, wait_until
-from launching import ANNOUNCE, SLEEPER, parent_of, wait_until_gone
+from launching import ANNOUNCE, SLEEPER, parent_of, stopped, wait_until_gone
 
 # Runs until the file "finish" appears. A second attempt beside the first would find the lock taken.
 WORKER = ["sh", "-c", f"{ANNOUNCE}; until [ -e finish ]; do sleep 0.05; done"]
@@ -132,6 +133,67 @@ def test_only_one_side_of_a_split_goes_on(own_cluster, launch, hosts, winners):
     assert job.out.count("up attempt=1") == len(winners)
 
 
+def test_rank_0_stays_where_it_has_moved_to(own_cluster, launch):
+    job = launch("-w", "node[1-3]", "--nnodes", "2:3", *QUICK, *EXCLUSIVE, on=own_cluster)
+    job.ranks(3)
+    own_cluster.cut("node1")
+    assert job.hosts(2, attempt=1) == ["node2", "node3"]
+    own_cluster.heal("node1")
+    assert job.hosts(3, attempt=2) == ["node2", "node1", "node3"]
+    finish(own_cluster, job)
+
+
+def test_a_frozen_agents_ranks_are_gone_before_the_next_attempt(cluster, launch):
+    job = launch("-w", "node[1-3]", "--spares", 1, *QUICK, *EXCLUSIVE, on=cluster)
+    rank = job.ranks(2)[1]
+    with stopped(parent_of(rank)):
+        job.ranks(2, attempt=1)
+        assert not is_running(rank)
+    finish(cluster, job)
+
+
+def test_a_node_that_keeps_being_lost_is_left_out(cluster, launch):
+    script = f"[ $DDLAUNCH_HOST != node3 ] || kill -9 $PPID; {WORKER[2]}"
+    job = launch("-w", "node[1-3]", "--nnodes", "2:3", "sh", "-c", script, on=cluster)
+    job.wait_for("node3 has been lost 3 times in a row")
+    finish(cluster, job)
+
+
+def test_a_node_that_was_left_out_is_recalled_when_it_is_needed(own_cluster, launch):
+    script = f"[ $DDLAUNCH_HOST != node2 ] || [ -e mended ] || exit 3; {WORKER[2]}"
+    flags = ["-w", "node[1-3]", "--spares", 1, "--max-restarts", 2, *QUICK]
+    job = launch(*flags, "sh", "-c", script, on=own_cluster)
+    assert job.hosts(2, attempt=2) == ["node1", "node3"]
+    (own_cluster.workdir / "mended").touch()
+    own_cluster.cut("node3")
+    assert job.hosts(2, attempt=3) == ["node1", "node2"]
+    finish(own_cluster, job)
+
+
+def test_a_node_that_others_cannot_reach_is_replaced(own_cluster):
+    rule = "type filter hook input priority 0; iif enp1s0 tcp dport != 22 tcp flags == syn reject;"
+    own_cluster.on("node2", "nft", "-f", "-", input=f"table ip t {{ chain c {{ {rule} }}; }}")
+    result = own_cluster.run("ddlaunch", "-w", "node[1-3]", "--spares", "1", "echo", "ok")
+    assert sorted(result.stdout.splitlines()) == ["[node1:0] ok", "[node3:1] ok"]
+    assert "node1 cannot reach node2" in result.stderr
+
+
+def test_a_stop_that_reaches_no_host_is_not_taken_for_an_end(own_cluster, launch):
+    (own_cluster.workdir / "hosts").write_text("node[1-2]\nnode3 spare port=1\n")
+    name = f"unreached-{os.getpid()}"
+    job = launch("-H", "hosts", "--name", name, *SLEEPER, on=own_cluster)
+    ranks = job.ranks(2)
+    cut_workstation(own_cluster, True)
+    job.signal(signal.SIGINT)
+    job.wait_for("no host can be reached")
+    job.signal(signal.SIGINT)
+    assert job.wait() == 125
+    own_cluster.run("ddlaunch", "--name", name, "true", status=2)
+    cut_workstation(own_cluster, False)
+    own_cluster.run("ddlaunch", "stop", name)
+    wait_until_gone(*ranks)
+
+
 def test_a_blip_ends_nothing(own_cluster, launch):
     job = launch("-w", "node[1-3]", "--node-timeout", 600, *WORKER, on=own_cluster)
     job.ranks(3)
@@ -171,6 +233,35 @@ def test_a_job_that_ends_while_the_workstation_is_away_still_tells_how(own_clust
     assert job.wait() == 6
     assert "[node2:1] last words\n" in job.out
     assert job.last_line.endswith("rank 1 on node2 exited with code 6")
+
+
+def test_the_end_is_kept_for_the_workstation_even_with_a_full_disk(own_cluster, launch):
+    script = f"{WORKER[2]}; echo last words"
+    job = launch("-w", "node1", "--max-restarts", 1, "sh", "-c", script, on=own_cluster)
+    job.ranks(1)
+    own_cluster.on("node1", "sh", "-c", "mount -t tmpfs -o size=4k full /tmp; yes >/tmp/x; true")
+    cut_workstation(own_cluster, True)
+    (own_cluster.workdir / "finish").touch()
+    job.wait_for("ssh lost the connection")
+    cut_workstation(own_cluster, False)
+    assert job.wait() == 0
+    assert job.out.count("last words") == 1
+    assert "attempt=1" not in job.out
+
+
+def test_a_workstation_that_shuts_down_leaves_a_detached_job_running(cluster):
+    name = f"shutdown-{os.getpid()}"
+    script = "echo $$ > rank; exec sleep 600"
+    cluster.run("ddlaunch", "-w", "node1", "--detach", "--name", name, "sh", "-c", script)
+    [record] = Path(os.environ["XDG_STATE_HOME"]).glob(f"ddlaunch/jobs/*-{name}/events.jsonl")
+    keeper = json.loads(record.read_text().splitlines()[0])["pid"]
+    os.kill(keeper, signal.SIGTERM)
+    wait_until_gone(keeper)
+    pid_file = cluster.workdir / "rank"
+    rank = int(wait_until(lambda: pid_file.exists() and pid_file.read_text()))
+    assert is_running(rank)
+    cluster.run("ddlaunch", "stop", name)
+    wait_until_gone(rank)
 
 
 def state(cluster, name):

@@ -176,6 +176,24 @@ TEST(a_blip_shorter_than_the_node_timeout_ends_nothing)
     }
 }
 
+TEST(a_majority_with_enough_nodes_goes_on_without_restarts)
+{
+    for (uint64_t run = 0; run < run_count; run++) {
+        struct world world;
+        make_world(&world, run, 0);
+        step_until_running(&world);
+        int majority = 0;
+        for (int i = 0; i < world.count; i++)
+            majority += world.nodes[i].side = pick(&world, 4) > 0;
+        if (2 * majority > world.count && majority >= world.policy.min_nodes) {
+            step_to_the_end(&world, run);
+            if (world.exit_code)
+                fail_msg("run %" PRIu64 " ended with %d", run, world.exit_code);
+        }
+        world_free(&world);
+    }
+}
+
 /* A start, a crash, a restart and an end. */
 static int show_scale(void)
 {
@@ -211,6 +229,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(whatever_happens_there_is_one_attempt_at_a_time_and_an_end),
         cmocka_unit_test(with_restarts_enough_the_job_finishes_once_the_faults_stop),
         cmocka_unit_test(the_first_cause_is_the_node_that_failed_first),
+        cmocka_unit_test(a_majority_with_enough_nodes_goes_on_without_restarts),
         cmocka_unit_test(a_blip_shorter_than_the_node_timeout_ends_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

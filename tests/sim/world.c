@@ -136,6 +136,8 @@ static void start_rank(struct sim_node *node, const struct placement *placement)
     world->live_attempt = node->attempt = attempt;
     world->live_ranks++;
     node->world_size = placement->world_size;
+    if (placement->node_rank == 0)
+        world->succession.first_node = index_of(node);
     world->succession.attempts = placement->attempt + 1;
     world->succession.restarts_used = placement->restarts_used;
     if (placement->restarts_used > world->policy.max_restarts)

@@ -24,6 +24,16 @@ TEST(the_rank_that_began_to_fail_first_is_the_cause_whenever_it_exits)
     verdict_clear(&verdict);
 }
 
+TEST(a_crash_is_a_ranks_own_even_after_a_complaint_about_a_peer)
+{
+    struct verdict verdict = {0};
+    add(&verdict, 1, 0, (struct rank_exit){.code = 1, .lost_a_peer = true});
+    add(&verdict, 2, 1, (struct rank_exit){.signal = SIGSEGV, .lost_a_peer = true});
+    assert_string_equal(verdict_cause(&verdict)->headline,
+                        "rank 1 on host was killed by signal 11 (SIGSEGV)");
+    verdict_clear(&verdict);
+}
+
 TEST(clean_exits_and_our_own_signals_are_no_failure)
 {
     struct verdict verdict = {0};
@@ -57,6 +67,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_rank_that_began_to_fail_first_is_the_cause_whenever_it_exits),
+        cmocka_unit_test(a_crash_is_a_ranks_own_even_after_a_complaint_about_a_peer),
         cmocka_unit_test(clean_exits_and_our_own_signals_are_no_failure),
         cmocka_unit_test(a_peer_is_blamed_only_by_a_collective_librarys_error),
         cmocka_unit_test(names_that_look_secret_never_travel),
