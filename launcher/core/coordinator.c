@@ -6,13 +6,11 @@
 #include "hostfiles/hostlist.h"
 #include "launcher/core/history.h"
 #include "launcher/core/network.h"
+#include "launcher/core/quorum.h"
 #include "launcher/core/watch.h"
 
 enum {
     CULPRIT_WAIT_MS = 3000, /* after a follow-on error, for the rank that caused it */
-    TIE_WAIT_MS = 1000,     /* for ddlaunch's word, before ranks are killed */
-    /* Beyond --node-timeout, until the last coordinator's leases have all run out. */
-    TAKEOVER_SLACK_MS = SILENT_MS + AGENT_SLACK_MS + 1000,
     PROBE_RETRY_MS = 1000,
     WAITING_NOTICE_MS = 5000,
     FAILURES_TO_SET_ASIDE = 2,
@@ -26,20 +24,16 @@ struct coordinator {
     void *context;
     int64_t now_ms;
     struct roster roster;
+    struct quorum quorum;
     struct history history;
     struct watch watch;
 
     struct round *round; /* NULL while gathering nodes */
     int last_round_number;
     int64_t gathering_since_ms, last_join_ms, not_before_ms, started_ms;
-    int64_t trouble_ms;     /* when the cause of the last attempt's end began; 0 before any */
-    int64_t stop_at_ms;     /* 0 while nothing has failed */
-    int64_t outvoted_at_ms; /* 0 while there is a majority */
-    int64_t majority_ms;    /* when a majority was last in touch */
-    int64_t no_majority_ms; /* and when there last was none, counting the silent */
+    int64_t trouble_ms; /* when the cause of the last attempt's end began; 0 before any */
+    int64_t stop_at_ms; /* 0 while nothing has failed */
     bool is_taking_over, probes_have_failed, said_waiting, explained_mixture;
-    int tie_requests;
-    enum { TIE_NONE, TIE_ASKED, TIE_GRANTED } tie;
 
     struct control end; /* its text is set once the outcome is known */
     bool has_ended;
@@ -109,55 +103,26 @@ static void end_round(struct coordinator *c)
     c->stop_at_ms = 0;
 }
 
-/* ---- Majority ---- */
-
-static bool needs_majority(const struct coordinator *c)
-{
-    return c->policy.has_one_launcher && policy_allows_restarts(&c->policy);
-}
-
 static bool has_majority(const struct coordinator *c)
 {
-    return !needs_majority(c) || 2 * c->roster.joined > c->policy.roster || c->tie == TIE_GRANTED;
+    return quorum_is_held(&c->quorum);
 }
 
 static void count_votes(struct coordinator *c)
 {
     /* The first agents to join a new job are no tie: the rest are on their way. */
-    bool is_tie = needs_majority(c) && 2 * c->roster.joined == c->policy.roster &&
-                  (c->history.attempts > 0 || !c->roster.absent || c->is_taking_over);
-    if (is_tie != (c->tie != TIE_NONE)) {
-        c->tie = is_tie ? TIE_ASKED : TIE_NONE;
-        c->actions->request_tie(c->context, is_tie ? ++c->tie_requests : 0);
-    }
-    if (has_majority(c))
-        c->outvoted_at_ms = 0;
-    else if (!c->outvoted_at_ms)
-        c->outvoted_at_ms = c->now_ms;
-    if (!has_majority(c))
-        c->no_majority_ms = c->now_ms;
-    int in_touch = c->roster.joined - c->roster.silent;
-    if (!needs_majority(c) || 2 * in_touch + (c->tie == TIE_GRANTED) > c->policy.roster)
-        c->majority_ms = c->now_ms;
+    bool is_under_way = c->history.attempts > 0 || !c->roster.absent || c->is_taking_over;
+    int request = quorum_count(&c->quorum, c->now_ms, is_under_way);
+    if (request >= 0)
+        c->actions->request_tie(c->context, request);
 }
 
-/* A lease is renewed only up to the time when a majority was last in touch. A node that stays with
- * a cut-off coordinator so loses its lease in time, even if no order to stop ever reaches it. */
 static void answer_ping(struct coordinator *c, int number, int64_t sent_ms)
 {
     count_votes(c);
-    int64_t stale_ms = c->round ? c->now_ms - c->majority_ms : 0;
-    send_to(c, number,
-            &(struct control){.type = CONTROL_PONG,
-                              .sent_ms = sent_ms > stale_ms ? sent_ms - stale_ms : 1});
-}
-
-/* An agent joins only once its ranks are gone. One that has not may still be running the last
- * coordinator's attempt. */
-static bool may_follow_predecessor(const struct coordinator *c)
-{
-    return !c->is_taking_over || !c->roster.absent ||
-           c->now_ms - c->no_majority_ms >= c->policy.node_timeout_ms + TAKEOVER_SLACK_MS;
+    if (c->round)
+        sent_ms = quorum_limit_lease(&c->quorum, c->now_ms, sent_ms);
+    send_to(c, number, &(struct control){.type = CONTROL_PONG, .sent_ms = sent_ms});
 }
 
 /* ---- Gathering ---- */
@@ -252,7 +217,7 @@ static void gather(struct coordinator *c)
     if (c->roster.usable < c->policy.min_nodes || !has_majority(c))
         wait_for_nodes(c);
     else if (c->now_ms >= c->not_before_ms && !c->roster.silent && has_waited_enough(c) &&
-             may_follow_predecessor(c))
+             (!c->is_taking_over || quorum_has_outwaited_predecessor(&c->quorum, c->now_ms)))
         begin_round(c);
 }
 
@@ -302,7 +267,7 @@ static void watch_ranks(struct coordinator *c)
     const struct suspect *cause = verdict_cause(&round->verdict);
     if (cause && !c->stop_at_ms)
         c->stop_at_ms = c->now_ms + CULPRIT_WAIT_MS;
-    if (c->outvoted_at_ms && c->now_ms - c->outvoted_at_ms >= TIE_WAIT_MS) {
+    if (quorum_is_outvoted(&c->quorum, c->now_ms)) {
         if (round->stop_signal != SIGKILL) {
             verdict_add_node(&round->verdict, c->now_ms, -1, "most of the job's agents were lost");
             round_stop(round, SIGKILL);
@@ -462,7 +427,7 @@ static void leave(struct coordinator *c, int number, const char *reason)
     node->is_leaving = true;
     char *why = xasprintf("%s left the job: %s", node->info.name, reason);
     exclude(c, number, c->now_ms, why);
-    if (number == c->roster.own && !needs_majority(c))
+    if (number == c->roster.own && !quorum_is_needed(&c->policy))
         decide_end(c, EXIT_OWN_FAILURE, "first cause: %s", why);
     free(why);
 }
@@ -544,8 +509,7 @@ void coordinator_link_closed(struct coordinator *c, int64_t now_ms, int number)
 void coordinator_grant_tie(struct coordinator *c, int64_t now_ms, int request)
 {
     c->now_ms = now_ms;
-    if (c->tie == TIE_ASKED && request == c->tie_requests)
-        c->tie = TIE_GRANTED;
+    quorum_grant_tie(&c->quorum, request);
     advance(c);
 }
 
@@ -596,10 +560,9 @@ struct coordinator *coordinator_create(int64_t now_ms, const struct policy *poli
         .gathering_since_ms = now_ms,
         .trouble_ms = succession.epoch > 0 ? now_ms : 0,
         .is_taking_over = succession.epoch > 0,
-        .majority_ms = now_ms,
-        .no_majority_ms = now_ms,
     };
     roster_init(&c->roster, &c->policy, own_node);
+    quorum_init(&c->quorum, &c->roster, now_ms);
     if (succession.attempts && succession.first_node < c->roster.count)
         c->roster.first = succession.first_node;
     return c;

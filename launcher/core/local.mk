@@ -15,6 +15,7 @@ launcher_core_libcore_la_SOURCES = \
 	launcher/core/lease.h \
 	launcher/core/network.c launcher/core/network.h \
 	launcher/core/pulse.c launcher/core/pulse.h \
+	launcher/core/quorum.c launcher/core/quorum.h \
 	launcher/core/rank_env.c launcher/core/rank_env.h \
 	launcher/core/roster.c launcher/core/roster.h \
 	launcher/core/round.c launcher/core/round.h \
