@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/file.h"
 
@@ -27,12 +28,19 @@ static int put(const char *folder, const char *name, const char *text, struct er
     return result;
 }
 
+/* On a disk these few files take a tenth of a short launch. But logind empties /dev/shm when a user
+ * logs out, and a folder on PYTHONPATH must stay ours. A colon would cut PYTHONPATH in two. */
+static const char *choose_parent(void)
+{
+    const char *temporary = getenv("TMPDIR");
+    if (access("/run/systemd/users", F_OK) < 0 && access("/dev/shm", W_OK) == 0)
+        return "/dev/shm";
+    return temporary && *temporary == '/' && !strchr(temporary, ':') ? temporary : "/tmp";
+}
+
 char *hook_files_create(bool with_hook, struct error *error)
 {
-    /* A colon would cut PYTHONPATH in two. */
-    const char *parent = getenv("TMPDIR");
-    if (!parent || *parent != '/' || strchr(parent, ':'))
-        parent = "/tmp";
+    const char *parent = choose_parent();
     char *folder = xasprintf("%s/ddwatch_XXXXXX", parent);
     struct error unused;
     if (!mkdtemp(folder))

@@ -187,17 +187,18 @@ def test_the_hook_keeps_the_users_sitecustomize_and_has_an_off_switch(tmp_path):
     program = script(
         tmp_path,
         """
-        import sys, threading, sitecustomize
+        import os, sys, threading, sitecustomize
+        open("pipe", "w").write(os.environ["DDLAUNCH_HEARTBEAT"])
         print(sitecustomize.MINE, "ddlaunch_hook" in sys.modules, threading.active_count())
         print([path for path in sys.path if "ddwatch" in path])
         """,
     )
-    env = {**os.environ, **PLAIN, "PYTHONPATH": "own", "TMPDIR": str(tmp_path)}
+    env = {**os.environ, **PLAIN, "PYTHONPATH": "own"}
     env["XDG_STATE_HOME"] = str(tmp_path)
     for flags, is_hooked in ([], True), (["--no-hook"], False):
         result = run("ddlaunch", *flags, program, cwd=tmp_path, env=env)
         assert (result.stdout, result.stderr) == (f"True {is_hooked} 1\n[]\n", "")
-    assert not list(tmp_path.glob("ddwatch*"))
+        assert not os.path.exists(os.path.dirname((tmp_path / "pipe").read_text()))
 
 
 def test_the_hook_leaves_an_unknown_pytorch_alone(tmp_path):
