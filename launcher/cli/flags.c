@@ -138,6 +138,14 @@ static int read_default(struct flags *flags, enum flag flag, struct error *error
     return result;
 }
 
+/* What follows an '=' there may be a token. */
+static void hide_from_ps(char *word)
+{
+    char *equals = strchr(word, '=');
+    if (equals)
+        memset(equals + 1, '*', strlen(equals + 1));
+}
+
 int flags_parse(struct flags *flags, int argc, char **argv, struct error *error)
 {
     int at = 1;
@@ -155,6 +163,8 @@ int flags_parse(struct flags *flags, int argc, char **argv, struct error *error)
         if (FLAGS[flag].value && !value && ++at == argc)
             return error_set(error, "--%s needs a value: %s", FLAGS[flag].name, FLAGS[flag].value);
         strv_add(&flags->values[flag], !FLAGS[flag].value ? "" : value ? value : argv[at]);
+        if (flag == FLAG_ENV || flag == FLAG_SETUP)
+            hide_from_ps(value ? (char *)value : argv[at]);
     }
     strv_add_all(&flags->command, argv + at);
     for (int flag = FIRST_TORCHRUN_FLAG; flag < FLAG_COUNT; flag++)

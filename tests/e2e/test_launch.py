@@ -100,6 +100,7 @@ def test_a_secret_is_in_no_argv_and_no_log(cluster, launch):
     secret = os.urandom(12).hex()
     env = os.environ | {"HF_TOKEN": secret}
     flags = ["-w", "node[1-2]", "--env", "HF_TOKEN", "--log-dir", cluster.workdir / "logs"]
+    flags += [f"--env=OTHER={secret}", "--setup", f"export THIRD={secret}"]
     job = launch(*flags, *SLEEPER, on=cluster, env=env)
     rank = job.ranks(2)[1]
     assert secret.encode() in Path(f"/proc/{rank}/environ").read_bytes()
