@@ -60,7 +60,7 @@ static void finished_cb(void *context, const struct capture_result *result)
     const char *out = buffer_text(&result->out), *end = out + result->out.length;
     const char *marker = memmem(out, result->out.length, MARKER, strlen(MARKER));
     char *failure = result->exit_code || !marker ? describe_failure(result) : NULL;
-    if (!failure) {
+    if (marker && !failure) {
         strv_free(setup.env);
         for (const char *next = marker + strlen(MARKER); next < end; next += strlen(next) + 1)
             strv_add(setup.env, next);

@@ -63,15 +63,14 @@ def killed_rank(cluster):
 
 
 def silent_host(cluster):
-    with Job(cluster.workdir, "-w", "node[1-4]", *SLEEPER, on=cluster) as job:
-        job.ranks(4)
-        for node, notice in (("node3", "node3: silent"), ("node1", "no word from node1")):
+    for node, notice in (("node3", "node3: silent"), ("node1", "no word from node1")):
+        with Job(cluster.workdir, "-w", "node[1-4]", *SLEEPER, on=cluster) as job:
+            job.ranks(4)
             start = time.perf_counter()
             cluster.cut(node)
             job.wait_for(notice)
             print(f"silent {node} named after {time.perf_counter() - start:.1f} s")
             cluster.heal(node)
-            time.sleep(2)
 
 
 def agent_size(cluster):
