@@ -413,8 +413,10 @@ class TestDdtrain:
         assert "hf download tiny/llama" in result.stderr
 
     def test_a_node_without_ddtrain_is_told_how_to_get_it(self, project):
+        folders = {folder for folder in os.get_exec_path() if shutil.which("ddtrain", path=folder)}
         for node in ("node1", "node2"):
-            project.lab.mount(node, "-t", "tmpfs", "tmpfs", Path(shutil.which("ddtrain")).parent)
+            for folder in folders:
+                project.lab.mount(node, "-t", "tmpfs", "tmpfs", folder)
         result = project.launch(*self.TRAIN, status=125)
         assert result.stderr.count("cannot find ddtrain") == 1
         assert "node[1-2]: cannot find ddtrain: install ddlaunch on the node" in result.stderr
