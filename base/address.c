@@ -64,6 +64,11 @@ bool address_same_network(struct address a, struct address b, int prefix_bits)
            (rest == 0 || (a.bytes[whole] ^ b.bytes[whole]) >> (8 - rest) == 0);
 }
 
+int address_compare(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(struct address));
+}
+
 bool address_is_ipv4(struct address address)
 {
     return address_same_network(address, IPV4(0, 0), IPV4_PREFIX_BITS);

@@ -23,6 +23,8 @@ struct address_text address_format(struct address address);
 /* False for families other than IPv4 and IPv6. `port` may be NULL. */
 bool address_from_sockaddr(const struct sockaddr *from, struct address *address, int *port);
 bool address_equal(struct address a, struct address b);
+/* For qsort and bsearch, over addresses or structures that begin with one. */
+int address_compare(const void *a, const void *b);
 bool address_is_ipv4(struct address address);
 bool address_is_loopback(struct address address);
 bool address_is_link_local(struct address address);

@@ -42,6 +42,17 @@ bool strv_contains(const struct strv *list, const char *text)
     return false;
 }
 
+static int compare_texts(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+void strv_sort(struct strv *list)
+{
+    if (list->count)
+        qsort(list->items, list->count, sizeof *list->items, compare_texts);
+}
+
 char *strv_join(const struct strv *list, const char *separator)
 {
     struct buffer joined = {0};

@@ -18,6 +18,7 @@ void strv_add_all(struct strv *list, char *const *texts);
 /* Adds the non-empty pieces between any of the separators. */
 void strv_split(struct strv *list, const char *text, const char *separators);
 bool strv_contains(const struct strv *list, const char *text);
+void strv_sort(struct strv *list);
 NEVER_NULL char *strv_join(const struct strv *list, const char *separator);
 void strv_free(struct strv *list);
 

@@ -14,7 +14,6 @@
 #include "rendezvous/timer.h"
 
 enum {
-    SLURM_SPREAD_MS = 1500,
     FAREWELL_MS = 1000,
     FAREWELL_POLL_MS = 1,
     LINGER_MS = 7 * 24 * 3600 * 1000 /* for a reader, if the outcome cannot be left in a file */
@@ -45,7 +44,7 @@ struct agent {
     bool is_stuck;
     bool is_evicted; /* Slurm has sent SIGTERM, and ddlaunch finds out why */
     int64_t outcome_ms;
-    struct timer *check, *late_stop;
+    struct timer *check;
 };
 
 /* Decisions about ending are made from the loop, where no caller is in the middle of something. */
@@ -152,7 +151,6 @@ static void rank_exited_cb(void *context, const struct rank_exit *exit)
 static void ranks_idle_cb(void *context)
 {
     struct agent *agent = context;
-    timer_stop(agent->late_stop);
     membership_report(agent->membership, &(struct control){.type = CONTROL_IDLE});
     check_soon(agent);
 }
@@ -187,12 +185,6 @@ static void start_attempt(struct agent *agent, const struct placement *placement
     ranks_start(agent->ranks, placement);
 }
 
-static void late_stop_cb(void *context)
-{
-    struct agent *agent = context;
-    ranks_stop(agent->ranks, SIGTERM);
-}
-
 static void order_cb(void *context, const struct control *order)
 {
     struct agent *agent = context;
@@ -200,13 +192,7 @@ static void order_cb(void *context, const struct control *order)
         monitor_pass_on(agent->monitor, order);
     } else if (order->type == CONTROL_STOP) {
         children_reap(agent->children); /* a rank that has already died did so by itself */
-        /* Under `srun ddlaunch`, the order may follow from a signal that is about to come here too,
-         * and ranks that are saving must not get two. */
-        if (order->code != SIGKILL && agent->job.is_under_slurm &&
-            !agent->job.policy.has_one_launcher && !ranks_are_idle(agent->ranks))
-            timer_once(agent->late_stop, SLURM_SPREAD_MS);
-        else
-            ranks_stop(agent->ranks, order->code == SIGKILL ? SIGKILL : SIGTERM);
+        ranks_obey_stop(agent->ranks, order->code == SIGKILL ? SIGKILL : SIGTERM);
     } else if (ranks_are_idle(agent->ranks) &&
                order->placement.interface < agent->node.info.interface_count) {
         start_attempt(agent, &order->placement);
@@ -372,7 +358,6 @@ static void agent_free(struct agent *agent)
     prepared_free(&agent->node);
     session_destroy(agent->session);
     timer_free(agent->check);
-    timer_free(agent->late_stop);
     children_destroy(agent->children);
     arena_free(&agent->arena);
 }
@@ -392,7 +377,6 @@ int agent_run(void)
     }
     agent.children = children_create(agent.base);
     agent.check = timer_new(agent.base, check_cb, &agent);
-    agent.late_stop = timer_new(agent.base, late_stop_cb, &agent);
     agent.session = session_create(agent.base, &handlers, &agent);
     event_base_dispatch(agent.base);
     descendants_kill_all(); /* before our links close, which tells others that our ranks are gone */

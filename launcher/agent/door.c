@@ -44,16 +44,11 @@ struct door {
     void *context;
 };
 
-static int compare_addresses(const void *a, const void *b)
-{
-    return memcmp(a, b, sizeof(struct address));
-}
-
 static bool is_allowed(const struct door *door, struct address peer)
 {
     return door->store &&
            (address_is_loopback(peer) ||
-            bsearch(&peer, door->allowed, door->allowed_count, sizeof peer, compare_addresses));
+            bsearch(&peer, door->allowed, door->allowed_count, sizeof peer, address_compare));
 }
 
 /* Returns the socket. */
@@ -174,7 +169,7 @@ void door_reset_store(struct door *door, const struct address *allowed, int coun
     door->store = store_server_create(door->base, complaint_cb, door);
     door->allowed = xcalloc(door->allowed_count, sizeof *allowed);
     memcpy(door->allowed, allowed, door->allowed_count * sizeof *allowed);
-    qsort(door->allowed, door->allowed_count, sizeof *allowed, compare_addresses);
+    qsort(door->allowed, door->allowed_count, sizeof *allowed, address_compare);
 }
 
 struct door *door_create(struct event_base *base, struct session *session,

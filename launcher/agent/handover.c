@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "launcher/os/peer.h"
 
 enum { NAME_BYTES = 12, NAME_LENGTH = 2 * NAME_BYTES };
 
@@ -54,13 +55,6 @@ static char *spool_path(const char *name)
     return xasprintf("/tmp/ddlaunch-%s.unread", name);
 }
 
-static bool is_own_user(int fd)
-{
-    struct ucred peer;
-    socklen_t length = sizeof peer;
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
-}
-
 static void release_giver(struct handover *handover)
 {
     if (handover->receiving)
@@ -90,7 +84,7 @@ static void accept_cb(evutil_socket_t listener, short what, void *context)
     (void)what;
     struct handover *handover = context;
     int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (fd < 0 || !is_own_user(fd)) {
+    if (fd < 0 || !peer_is_own_user(fd, NULL)) {
         file_close(&fd);
         return;
     }
@@ -164,7 +158,7 @@ bool handover_give(const char *name, int in_fd, int out_fd)
     memcpy(parcel.control + CMSG_LEN(0), fds, sizeof fds);
     /* An agent that exits with our parcel unread resets the socket rather than closing it. */
     bool given = fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0 &&
-                 is_own_user(fd) && sendmsg(fd, &parcel.header, 0) > 0 &&
+                 peer_is_own_user(fd, NULL) && sendmsg(fd, &parcel.header, 0) > 0 &&
                  TEMP_FAILURE_RETRY(read(fd, &parcel.byte, 1)) == 0;
     file_close(&fd);
     return given;

@@ -21,7 +21,6 @@ enum {
     SLOW_STOP_MS = 3000,
     STUCK_MS = 60000, /* after SIGKILL; releasing a GPU's memory can take many seconds */
     CANNOT_RUN = 127,
-    SLURM_SIGNAL_MS = 300, /* from its signal to a rank, until that to the agent */
 };
 
 struct rank {
@@ -51,7 +50,8 @@ struct ranks {
     int64_t stopped_ms, killed_ms;
     struct buffer signalled; /* the groups, as pid_t, that have had the stop signal */
     bool said_slow, is_patient;
-    struct timer *hold;
+    struct timer *slurm_wait; /* holds back ranks' exits and an order to stop */
+    bool is_stop_held;
 
     const struct ranks_handlers *handlers;
     void *context;
@@ -92,7 +92,27 @@ void ranks_stop(struct ranks *ranks, int signal)
         if (rank->pid)
             signal_group_once(ranks, &(struct descendant){.pid = rank->pid, .group = rank->pid});
     output_set_hurry(ranks->output, true);
+    if (timer_is_set(ranks->slurm_wait))
+        timer_once(ranks->slurm_wait, 0);
     timer_once(ranks->sweep, ranks->running ? SWEEP_MS : 0);
+}
+
+static void wait_for_slurm(struct ranks *ranks)
+{
+    if (!timer_is_set(ranks->slurm_wait))
+        timer_once(ranks->slurm_wait, SLURM_SPREAD_MS);
+}
+
+/* Where one ddlaunch watches all nodes, it has done the waiting. */
+void ranks_obey_stop(struct ranks *ranks, int signal)
+{
+    const struct job *job = ranks->node->job;
+    ranks->is_stop_held = signal != SIGKILL && job->is_under_slurm &&
+                          !job->policy.has_one_launcher && ranks->running && !ranks->stop_signal;
+    if (ranks->is_stop_held)
+        wait_for_slurm(ranks);
+    else
+        ranks_stop(ranks, signal);
 }
 
 void ranks_note_stop(struct ranks *ranks)
@@ -230,12 +250,14 @@ static void report_exit(struct rank *rank, int wait_status)
     arena_free(&arena);
 }
 
-static void report_held_cb(void *context)
+static void release_held_cb(void *context)
 {
     struct ranks *ranks = context;
     for (struct rank *rank = ranks->items; rank < ranks->items + ranks->count; rank++)
         if (rank->is_held)
             report_exit(rank, rank->wait_status);
+    if (ranks->is_stop_held)
+        ranks_stop(ranks, SIGTERM);
 }
 
 /* Slurm signals one process after another, so a rank may be gone before we know why. */
@@ -250,10 +272,10 @@ static void rank_exited_cb(void *context, pid_t pid, int wait_status)
     rank->wait_status = wait_status;
     rank->is_held = ranks->node->job->is_under_slurm && !ranks->stop_signal &&
                     (code == 128 + SIGTERM || code == EXIT_PREEMPTED);
-    if (!rank->is_held)
+    if (rank->is_held)
+        wait_for_slurm(ranks);
+    else
         report_exit(rank, wait_status);
-    else if (!timer_is_set(ranks->hold))
-        timer_once(ranks->hold, SLURM_SIGNAL_MS);
 }
 
 static void bind_cb(void *context)
@@ -312,7 +334,8 @@ void ranks_start(struct ranks *ranks, const struct placement *placement)
     struct rank_env_facts facts = facts_of(ranks->node, placement);
     ranks->is_active = true;
     ranks->stop_signal = 0;
-    ranks->said_slow = false;
+    ranks->said_slow = ranks->is_stop_held = false;
+    timer_stop(ranks->slurm_wait);
     free(ranks->failed_folder);
     ranks->failed_folder = NULL;
     ranks->oom_kills = oom_kill_count();
@@ -354,7 +377,7 @@ struct ranks *ranks_create(const struct prepared *node, struct output *output, s
         .items = xcalloc((size_t)node->info.slots, sizeof *ranks->items),
         .count = node->info.slots,
         .sweep = timer_new(children_base(node->children), sweep_cb, ranks),
-        .hold = timer_new(children_base(node->children), report_held_cb, ranks),
+        .slurm_wait = timer_new(children_base(node->children), release_held_cb, ranks),
         .handlers = handlers,
         .context = context,
     };
@@ -375,7 +398,7 @@ void ranks_destroy(struct ranks *ranks)
     free(ranks->failed_folder);
     binding_destroy(ranks->binding);
     timer_free(ranks->sweep);
-    timer_free(ranks->hold);
+    timer_free(ranks->slurm_wait);
     buffer_free(&ranks->signalled);
     free(ranks->items);
     free(ranks);

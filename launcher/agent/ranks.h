@@ -25,6 +25,8 @@ void ranks_start(struct ranks *ranks, const struct placement *placement);
 char *ranks_describe(const struct ranks *ranks, const struct placement *placement);
 /* Sends each process group the signal, once, and SIGKILL after the job's shutdown timeout. */
 void ranks_stop(struct ranks *ranks, int signal);
+/* The same at the coordinator's order, which may have outrun Slurm's own SIGTERM to this node. */
+void ranks_obey_stop(struct ranks *ranks, int signal);
 /* The same, for ranks that have had SIGTERM from Slurm, as the agent has. */
 void ranks_note_stop(struct ranks *ranks);
 /* Whether the shutdown timeout gives way to Slurm's own. */

@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "hostfiles/hostlist.h"
+#include "launcher/os/peer.h"
 
 #define FIRST_SPECIAL_STEP 0xfffffff0 /* the batch script's, or salloc's own shell */
 
@@ -55,7 +56,8 @@ static void wait_unless_first(const char *step)
     int64_t deadline_ms = clock_now_ms() + FIRST_TASK_WAIT_MS;
     while (connect(fd, name, sizeof address) < 0 && clock_now_ms() < deadline_ms)
         usleep(FIRST_TASK_POLL_US);
-    recv(fd, &(char){0}, 1, 0);
+    if (peer_is_own_user(fd, NULL))
+        recv(fd, &(char){0}, 1, 0);
     _exit(0);
 }
 

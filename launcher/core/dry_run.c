@@ -62,11 +62,6 @@ static void add_variable(struct buffer *text, const struct rank_env_facts *facts
     free(name);
 }
 
-static int compare_texts(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 char *dry_run_describe(const struct rank_env_facts *facts, const char *workdir,
                        const struct strv *argv, const struct strv *env)
 {
@@ -83,7 +78,7 @@ char *dry_run_describe(const struct rank_env_facts *facts, const char *workdir,
     strv_add_all(&full, env->items);
     rank_env_for_node(&full, facts);
     rank_env_for_rank(&full, facts, 0);
-    qsort(full.items, full.count, sizeof *full.items, compare_texts);
+    strv_sort(&full);
     for (size_t i = 0; i < full.count; i++)
         add_variable(&text, facts, env, full.items[i]);
     strv_free(&full);

@@ -10,6 +10,10 @@ enum {
     EXIT_OWN_FAILURE = 125,
 };
 
+/* Slurm signals a job's processes one after another, and node after node. Whoever sees a sign of
+ * its SIGTERM waits this long for the rest, since a second one would cut a rank's save short. */
+enum { SLURM_SPREAD_MS = 2000 };
+
 enum run_mode {
     RUN_BY_NAME, /* under Python if it ends in .py, else as it is */
     RUN_SCRIPT,  /* under Python, unless it is plainly something else */

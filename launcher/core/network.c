@@ -34,11 +34,6 @@ struct owned_address {
     int node, interface;
 };
 
-static int compare_addresses(const void *a, const void *b)
-{
-    return memcmp(a, b, sizeof(struct address));
-}
-
 /* An address that two machines both have, like docker0's, leads each of them to itself. */
 static void rule_out_ambiguous(struct network *network)
 {
@@ -50,10 +45,10 @@ static void rule_out_ambiguous(struct network *network)
         for (int i = 0; i < network->nodes[node]->interface_count; i++)
             all[count++] =
                 (struct owned_address){network->nodes[node]->interfaces[i].address, node, i};
-    qsort(all, count, sizeof *all, compare_addresses);
+    qsort(all, count, sizeof *all, address_compare);
     for (size_t first = 0, end; first < count; first = end) {
         bool ambiguous = false;
-        for (end = first; end < count && compare_addresses(&all[first], &all[end]) == 0; end++)
+        for (end = first; end < count && address_compare(&all[first], &all[end]) == 0; end++)
             ambiguous |= !token_equal(network->nodes[all[first].node]->machine,
                                       network->nodes[all[end].node]->machine);
         for (size_t i = first; i < end && ambiguous; i++)

@@ -12,6 +12,7 @@
 
 #include "base/file.h"
 #include "launcher/os/logfile.h"
+#include "launcher/os/peer.h"
 
 enum {
     OUTPUT_CAP_BYTES = 16 << 20,
@@ -46,27 +47,14 @@ static struct sockaddr_un socket_name(const char *folder)
     return address;
 }
 
-bool record_is_own_user(int socket)
-{
-    struct ucred peer;
-    socklen_t length = sizeof peer;
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
-           peer.uid == geteuid();
-}
-
 int record_connect(const char *folder)
 {
     struct sockaddr_un address = socket_name(folder);
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (fd >= 0 &&
-        (connect(fd, (struct sockaddr *)&address, sizeof address) < 0 || !record_is_own_user(fd)))
+    if (fd >= 0 && (connect(fd, (struct sockaddr *)&address, sizeof address) < 0 ||
+                    !peer_is_own_user(fd, NULL)))
         file_close(&fd);
     return fd;
-}
-
-static int compare_texts(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
 int record_find(const char *name, struct strv *folders, struct error *error)
@@ -82,8 +70,7 @@ int record_find(const char *name, struct strv *folders, struct error *error)
             strv_take(folders, xasprintf("%s/%s", jobs, entry->d_name));
     if (listing)
         closedir(listing);
-    if (folders->count)
-        qsort(folders->items, folders->count, sizeof *folders->items, compare_texts);
+    strv_sort(folders);
     free(jobs);
     return result;
 }

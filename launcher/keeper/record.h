@@ -28,4 +28,3 @@ int record_find(const char *name, struct strv *folders, struct error *error);
 json_t *record_read(const char *folder, struct error *error);
 /* A blocking socket to the job's keeper, or -1 if it has none on this machine. */
 int record_connect(const char *folder);
-bool record_is_own_user(int socket);

@@ -13,7 +13,6 @@
 
 enum {
     TICK_MS = 200,
-    SPREAD_MS = 2000,    /* for Slurm's signal to reach every node */
     LAST_SECONDS = 2,    /* before the time limit, kept for requeueing */
     TEARDOWN_MS = 15000, /* from the verdict until Slurm ends a job that is requeued */
     QUESTION_TRIES = 3,
@@ -163,7 +162,7 @@ static bool has_signal_spread(const struct slurm_watch *watch)
         signalled += watch->is_signalled[i];
     }
     return !waiting || (watch->fate == SLURM_RUNS_ON && !signalled) ||
-           clock_now_ms() - watch->signalled_ms >= SPREAD_MS;
+           clock_now_ms() - watch->signalled_ms >= SLURM_SPREAD_MS;
 }
 
 static bool is_time_to_save(const struct slurm_watch *watch)

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include "base/file.h"
+#include "launcher/os/peer.h"
 #include "rendezvous/wire.h"
 
 enum {
@@ -118,7 +119,7 @@ static void accept_cb(evutil_socket_t listener, short what, void *viewers)
 {
     (void)what;
     int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
-    if (fd >= 0 && record_is_own_user(fd))
+    if (fd >= 0 && peer_is_own_user(fd, NULL))
         add_viewer(viewers, fd);
     else
         file_close(&fd);

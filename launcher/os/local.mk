@@ -4,6 +4,7 @@ launcher_os_libos_la_SOURCES = \
 	launcher/os/children.c launcher/os/children.h \
 	launcher/os/lines.c launcher/os/lines.h \
 	launcher/os/logfile.c launcher/os/logfile.h \
+	launcher/os/peer.c launcher/os/peer.h \
 	launcher/os/process.c launcher/os/process.h
 launcher_os_libos_la_LIBADD = $(EVENT_LIBS)
 

@@ -12,6 +12,7 @@
 
 #include "base/file.h"
 #include "base/strv.h"
+#include "launcher/os/peer.h"
 #include "launcher/os/process.h"
 
 /* From OpenSSH 8.5 a server's questions start with (user@host). Before, a server could word one as
@@ -56,11 +57,9 @@ static int connect_to_prompts(const char *name)
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s", name);
     socklen_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1);
-    struct ucred peer;
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (fd >= 0 && (connect(fd, (struct sockaddr *)&address, length) < 0 ||
-                    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) < 0 ||
-                    peer.uid != geteuid()))
+    if (fd >= 0 &&
+        (connect(fd, (struct sockaddr *)&address, length) < 0 || !peer_is_own_user(fd, NULL)))
         file_close(&fd);
     return fd;
 }

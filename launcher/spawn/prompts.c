@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "launcher/os/peer.h"
 #include "launcher/spawn/askpass.h"
 
 struct request {
@@ -184,9 +185,8 @@ static void request_cb(evutil_socket_t fd, short what, void *context)
 /* Anybody can connect to an abstract socket; only what our own children run is heard. */
 static bool is_ours(const struct prompts *prompts, int fd)
 {
-    struct ucred peer;
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
-           peer.uid == geteuid() && children_is_watched(prompts->children, getsid(peer.pid));
+    pid_t pid;
+    return peer_is_own_user(fd, &pid) && children_is_watched(prompts->children, getsid(pid));
 }
 
 static void connecting_cb(evutil_socket_t listener, short what, void *context)

@@ -95,11 +95,6 @@ static int list_folder(struct listing *listing, const char *folder, struct error
     return result;
 }
 
-static int compare_texts(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 int listing_make(struct strv *paths, struct error *error)
 {
     static const char *const of_a_hook[] = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"};
@@ -115,8 +110,7 @@ int listing_make(struct strv *paths, struct error *error)
     int result = 0;
     for (size_t i = 0; i < listing.folders.count && result == 0; i++)
         result = list_folder(&listing, listing.folders.items[i], error);
-    if (paths->count)
-        qsort(paths->items, paths->count, sizeof *paths->items, compare_texts);
+    strv_sort(paths);
     struct error unused;
     file_remove_tree(listing.scratch, &unused);
     free(listing.out_path);

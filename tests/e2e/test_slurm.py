@@ -4,11 +4,13 @@ import os
 import re
 import shutil
 import signal
+import time
+from pathlib import Path
 
 import pytest
 
 from harness import is_running, run, wait_until
-from launching import parent_of
+from launching import parent_of, stopped
 from numerics.kit import command, write_model, write_samples
 from slurm_lab import Slurm
 
@@ -212,6 +214,21 @@ def test_preempted_ranks_get_one_signal_and_all_of_the_grace_time(slurm, flags, 
     assert log.count("saved after 1 signal") == log.count("resumed") == 4
     assert log.count("begin") == 2 and log.count("next") == 1
     assert "first cause" not in log and "restart" not in log
+
+
+@pytest.mark.parametrize("srun", ["", "srun"])
+def test_a_node_that_slurm_signals_late_gets_no_signal_from_its_peers(slurm, srun):
+    slurm.submit("-N2 -w n[1-2] --no-requeue", f"{srun} ddlaunch saver.py 1.5")
+    slurm.wait_for_log("pid", 2)
+    daemon = int(re.search(r"n2:1\] pid (\d+)", slurm.log())[1])
+    while Path(f"/proc/{daemon}/comm").read_text() != "slurmstepd\n":
+        daemon = parent_of(daemon)
+    with stopped(daemon):
+        slurm.preempt()
+        slurm.wait_for_log("saving")
+        time.sleep(0.5)  # for n1's order to reach n2, where nothing shows that it has
+    slurm.wait_for_log("saved after", 2)
+    assert slurm.log().count("saved after 1 signal") == 2
 
 
 def test_no_requeue_is_honoured_and_ranks_that_die_of_the_signal_are_not_blamed(slurm):
