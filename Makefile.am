@@ -6,7 +6,11 @@ AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(abs_top_srcdir) $(SODIUM_CFLAG
 AM_CFLAGS = -std=gnu11 $(WARNINGS) -Wmissing-prototypes -Wstrict-prototypes $(SANITIZERS)
 AM_CXXFLAGS = -std=gnu++17 $(WARNINGS) $(SANITIZERS)
 
+# An installed tree can be moved, since its parts find each other by such paths.
+from_bindir = $(shell realpath -ms --relative-to="$(bindir)" "$(1)")
+
 bin_PROGRAMS =
+bin_SCRIPTS =
 pkglibexec_PROGRAMS =
 noinst_PROGRAMS =
 lib_LTLIBRARIES =
@@ -18,7 +22,7 @@ unit_tests =
 BUILT_SOURCES =
 CLEANFILES =
 TIDY_FLAGS = -I$(abs_top_builddir) $(AM_CPPFLAGS)
-EXTRA_DIST = Dockerfile LICENSE docs examples scripts tests/unit/unit.h
+EXTRA_DIST =
 
 include base/local.mk
 include hostfiles/local.mk
@@ -38,7 +42,10 @@ if TRAINER
 include trainer/data/local.mk
 include trainer/local.mk
 include trainer/cuda/local.mk
+include trainer/prepare/local.mk
 endif
+include completion/local.mk
+include man/local.mk
 include tests/sim/local.mk
 include tests/fuzz/local.mk
 
@@ -46,6 +53,15 @@ if HAVE_CMOCKA
 check_PROGRAMS = $(unit_tests)
 TESTS = $(unit_tests)
 endif
+
+nobase_doc_DATA = README.md CHANGELOG.md \
+	$(wildcard $(addprefix $(srcdir)/,docs/* examples/* hostfiles/examples/*))
+
+# A tarball holds every tracked file, so there is no list to keep. MANIFEST stands in for git there.
+dist-hook:
+	cd $(srcdir) && if test -e .git; then git ls-files; else cat MANIFEST; fi >$(abspath $(distdir))/MANIFEST
+	chmod -R u+w $(distdir)
+	cd $(srcdir) && xargs -d '\n' cp -p --parents -t $(abspath $(distdir)) <$(abspath $(distdir))/MANIFEST
 
 .PHONY: print-tidy-flags
 print-tidy-flags:

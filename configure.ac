@@ -1,4 +1,4 @@
-AC_INIT([ddlaunch], [0.1.0])
+AC_INIT([ddlaunch], [0.2.0])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIRS([m4])
 AC_CONFIG_HEADERS([config.h])
@@ -32,6 +32,7 @@ AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 DD_LAUNCHER
 DD_TRAINER
 DD_CUDA
+DD_MAN_PAGES
 
 AC_CONFIG_FILES([Makefile])
 AC_OUTPUT

@@ -7,11 +7,9 @@ hostfiles_libhostfiles_la_SOURCES = \
 	hostfiles/hosts.c hostfiles/hosts.h hostfiles/hosts_read.c \
 	hostfiles/slurm.c hostfiles/slurm.h \
 	hostfiles/text_file.c hostfiles/text_file.h
-EXTRA_DIST += hostfiles/examples
 
 hostfiles_test_libs = hostfiles/libhostfiles.la base/libbase.la $(CMOCKA_LIBS)
 unit_tests += tests/unit/test_hostlist tests/unit/test_hosts tests/unit/test_slurm
 tests_unit_test_hostlist_LDADD = $(hostfiles_test_libs)
 tests_unit_test_hosts_LDADD = $(hostfiles_test_libs)
 tests_unit_test_slurm_LDADD = $(hostfiles_test_libs)
-EXTRA_DIST += tests/unit/scratch.h

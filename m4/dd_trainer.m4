@@ -16,5 +16,6 @@ AS_IF([test -n "$dd_missing"], [
   enable_trainer=no
 ])
 AM_CONDITIONAL([TRAINER], [test "$enable_trainer" != no])
+AM_CONDITIONAL([SYSTEM_PREFIX], [test "$prefix" = /usr])
 AC_CONFIG_FILES([trainer/ddlora.pc])
 ])

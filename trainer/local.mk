@@ -66,12 +66,13 @@ trainer_libddlora_la_LDFLAGS = -version-info 0:0:0 -export-symbols-regex '^ddlor
 bin_PROGRAMS += ddtrain
 ddtrain_SOURCES = trainer/cli/ddtrain.c trainer/cli/progress.c trainer/cli/progress.h
 ddtrain_LDADD = trainer/libddlora.la $(JANSSON_LIBS) -lm
-ddtrain_LDFLAGS = -Wl,-rpath,'$$ORIGIN/../lib'
+if !SYSTEM_PREFIX
+ddtrain_LDFLAGS = -Wl,-rpath,'$$ORIGIN/$(call from_bindir,$(libdir))'
+endif
 
 # A version script, since libtool's own export list hides nothing in a module linked as C++.
 BACKEND_LDFLAGS = -module -avoid-version -shared \
 	-Wl,--version-script=$(srcdir)/trainer/ops/backend.map
-EXTRA_DIST += trainer/ops/backend.map trainer/prepare
 
 pkglib_LTLIBRARIES += trainer/cpu/ddlora-cpu.la
 trainer_cpu_ddlora_cpu_la_SOURCES = \

@@ -49,9 +49,11 @@ static const struct option table[] = {
     {{"system", "TEXT", GENERATE, "a system message"}, FIELD(TEXT, system)},
     {{"max-tokens", "N", GENERATE, "the longest answer (default: 256)"},
      NUMBER(INTEGER, max_tokens, 1, MAX_SEQ_LEN)},
-    {{"chat-format", "NAME", TRAIN | GENERATE, "auto, llama3, llama3.1, chatml, plain or raw"},
+    {{"chat-format", "auto|llama3|llama3.1|chatml|plain|raw", TRAIN | GENERATE,
+      "how a chat becomes text (default: auto)"},
      FIELD(TEXT, chat_format)},
-    {{"shape", "NAME", BENCH, "smollm2-135m, llama-3.2-1b, llama-3-8b, wan-1.3b, wan-i2v-14b"},
+    {{"shape", "smollm2-135m|llama-3.2-1b|llama-3-8b|wan-1.3b|wan-i2v-14b", BENCH,
+      "the model to time"},
      FIELD(TEXT, shape)},
     {{"layers", "N", BENCH, "instead of the shape's own number"}, NUMBER(INTEGER, layers, 1, 1024)},
     {{"video", "FxHxW", BENCH, "Wan's clip (CPU: 17x320x320; GPU: 81x480x832)"},
@@ -66,9 +68,9 @@ static const struct option table[] = {
      NUMBER(INTEGER, seq_len, 2, MAX_SEQ_LEN)},
     {{"lr", "X", TRAIN, "the peak learning rate (Llama: 2e-4; Wan: 5e-5)"},
      NUMBER(REAL, lr, 0, 1e30)},
-    {{"warmup", "STEPS", TRAIN, "(default: 3% of the steps, at most 100)"},
+    {{"warmup", "STEPS", TRAIN, "the rate rises for these (default: 3%, at most 100)"},
      NUMBER(INTEGER, warmup, 0, MAX_STEPS)},
-    {{"schedule", "NAME", TRAIN, "constant, linear or cosine (default)"},
+    {{"schedule", "constant|linear|cosine", TRAIN, "the rate after the warm-up (default: cosine)"},
      FIELD(CHOICE, schedule),
      .choices = schedules},
     {{"weight-decay", "X", TRAIN, "AdamW's (default: 0)"}, NUMBER(REAL, weight_decay, 0, 1e3)},
@@ -82,7 +84,7 @@ static const struct option table[] = {
      NUMBER(REAL, dropout, 0, 0.99)},
     {{"targets", "LIST", TRAIN | BENCH, "all, attention, mlp, or such as q_proj,v_proj"},
      FIELD(TEXT, targets)},
-    {{"timesteps", "RULE", TRAIN, "Wan's noise levels: logit-normal (default) or uniform"},
+    {{"timesteps", "logit-normal|uniform", TRAIN, "Wan's noise levels (default: logit-normal)"},
      FIELD(CHOICE, timesteps),
      .choices = timestep_rules},
     {{"shift", "X", TRAIN, "moves them towards more noise; 1 for none (default: 3)"},
@@ -92,13 +94,13 @@ static const struct option table[] = {
      NUMBER(INTEGER, seed, 0, 0x1p62)},
     {{"save-every", "N|TIME", TRAIN, "steps, or a time such as 90s (default: 5m)"},
      FIELD(INTERVAL, save_every)},
-    {{"shares", "RULE", TRAIN, "split each batch by speed (default) or equal"},
+    {{"shares", "speed|equal", TRAIN, "how ranks split each batch (default: speed)"},
      FIELD(CHOICE, shares),
      .choices = share_rules},
-    {{"device", "NAME", EVERY_COMMAND, "auto (default), cpu or cuda"},
+    {{"device", "auto|cpu|cuda", EVERY_COMMAND, "where to compute (default: auto)"},
      FIELD(CHOICE, device),
      .choices = devices},
-    {{"dtype", "NAME", EVERY_COMMAND, "bf16 (default), f32 or fp8"},
+    {{"dtype", "bf16|f32|fp8", EVERY_COMMAND, "the precision to compute in (default: bf16)"},
      FIELD(CHOICE, precision),
      .choices = precisions},
     {{"threads", "N", EVERY_COMMAND, "for each rank (default: its share of the cores)"},
@@ -150,7 +152,7 @@ static int parse_choice(const struct option *option, const char *text, int *choi
             return 0;
         }
     }
-    return error_set(error, "'%s' is not a choice: %s", text, option->about.help);
+    return error_set(error, "'%s' is not one of %s", text, option->about.value);
 }
 
 static int parse_interval(const char *text, struct interval *interval, struct error *error)

@@ -32,7 +32,6 @@ launcher_agent_ddagent_LDADD = launcher/spawn/liblocal.la \
 	launcher/node/libnode.la rendezvous/libstoreserver.la $(core_libs)
 
 hook_files = launcher/agent/hook/sitecustomize.py launcher/agent/hook/ddlaunch_hook.py
-EXTRA_DIST += $(hook_files)
 AM_CPPFLAGS += -DHOOK_FOLDER='"$(abs_top_srcdir)/launcher/agent/hook"'
 launcher/agent/hook_files.$(OBJEXT): $(hook_files)
 

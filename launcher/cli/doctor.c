@@ -150,9 +150,7 @@ int doctor_main(int argc, char **argv)
     int status = 0; /* negative with an error to print */
     if (flags_parse(&flags, (int)words.count, words.items, &error) < 0)
         status = -EXIT_USAGE;
-    else if (flags_get(&flags, FLAG_HELP))
-        flags_print_help(stdout);
-    else
+    else if (!flags_answer(&flags))
         status = plan(&flags, &launch, &error) < 0 ? -EXIT_USAGE
                                                    : examine(&launch, argv, as_json, &error);
     if (status < 0)

@@ -1,22 +1,25 @@
 #include "launcher/cli/flags.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/number.h"
 
+enum { HELP_COLUMN = 34 };
+
 static const struct {
     const char *name;
     char letter;
     const char *value; /* NULL for a switch */
-    const char *help;  /* NULL if it is there for torchrun's sake alone */
+    const char *help;
 } FLAGS[FLAG_COUNT] = {
     [FLAG_HOSTFILE] = {"hostfile", 'H', "FILE", "run on the hosts in FILE, over ssh"},
     [FLAG_HOSTS] = {"hosts", 'w', "LIST", "run on these hosts, as in node[1-4]"},
     [FLAG_EXCLUDE_HOSTS] = {"exclude-hosts", 'x', "LIST", "leave these hosts out"},
     [FLAG_INCLUDE] = {"include", 0, "HOST:GPUS@...", "DeepSpeed's way to choose hosts and GPUs"},
-    [FLAG_EXCLUDE] = {"exclude", 0, "HOST:GPUS@...", "and to leave them out"},
+    [FLAG_EXCLUDE] = {"exclude", 0, "HOST:GPUS@...", "DeepSpeed's way to leave them out"},
     [FLAG_ENV] = {"env", 0, "NAME[=VALUE]", "give ranks a variable; yours, if no value"},
     [FLAG_SETUP] = {"setup", 0, "COMMAND", "run this first, as in 'conda activate x'"},
     [FLAG_WORKDIR] = {"workdir", 0, "DIR", "work there (default: the current path)"},
@@ -29,16 +32,16 @@ static const struct {
     [FLAG_SPARES] = {"spares", 0, "N", "keep the last N hosts to replace lost ones"},
     [FLAG_NODE_TIMEOUT] = {"node-timeout", 0, "S", "give up a host this long silent (30)"},
     [FLAG_HANG_NOTICE] = {"hang-notice", 0, "S", "name a rank awaited this long (30)"},
-    [FLAG_HANG_TIMEOUT] = {"hang-timeout", 0, "S", "and end the attempt after this long (never)"},
+    [FLAG_HANG_TIMEOUT] = {"hang-timeout", 0, "S", "fail a rank awaited this long (never)"},
     [FLAG_NO_HOOK] = {"no-hook", 0, NULL, "load nothing into Python ranks"},
-    [FLAG_CONNECT_TIMEOUT] = {"connect-timeout", 0, "S", "for each ssh login (15)"},
+    [FLAG_CONNECT_TIMEOUT] = {"connect-timeout", 0, "S", "time allowed for an ssh login (15)"},
     [FLAG_FANOUT] = {"fanout", 0, "N", "ssh logins in flight (64)"},
     [FLAG_STORE] = {"store", 0, "agent|rank0", "who hosts PyTorch's store (agent)"},
-    [FLAG_NAME] = {"name", 0, "JOB", "for status, attach, logs and stop"},
+    [FLAG_NAME] = {"name", 0, "JOB", "name it, for status, attach, logs and stop"},
     [FLAG_DETACH] = {"detach", 0, NULL, "return once the ranks are running"},
     [FLAG_DRY_RUN] = {"dry-run", 0, NULL, "print what each node would run"},
     [FLAG_VERSION] = {"version", 0, NULL, "print the version"},
-    [FLAG_HELP] = {"help", 'h', NULL, "print this"},
+    [FLAG_HELP] = {"help", 'h', NULL, "print this help"},
 
     [FLAG_NPROC_PER_NODE] = {"nproc-per-node", 0, "N", "ranks on each node, or gpu, cpu or auto"},
     [FLAG_NNODES] = {"nnodes", 0, "N|MIN:MAX", "how many nodes the job needs and can use"},
@@ -46,7 +49,7 @@ static const struct {
     [FLAG_SHUTDOWN_TIMEOUT] = {"shutdown-timeout", 0, "S", "between SIGTERM and SIGKILL (30)"},
     [FLAG_MODULE] = {"module", 'm', NULL, "the program is a Python module"},
     [FLAG_NO_PYTHON] = {"no-python", 0, NULL, "execute the program as it is"},
-    [FLAG_RUN_PATH] = {"run-path", 0, NULL, NULL},
+    [FLAG_RUN_PATH] = {"run-path", 0, NULL, "run the program under Python"},
     [FLAG_STANDALONE] = {"standalone", 0, NULL, "one node, on a free port"},
     [FLAG_RDZV_BACKEND] = {"rdzv-backend", 0, "static|c10d", "with a command on each node"},
     [FLAG_RDZV_ENDPOINT] = {"rdzv-endpoint", 0, "HOST[:PORT]", "where those nodes meet"},
@@ -55,23 +58,26 @@ static const struct {
                         "join_timeout, last_call_timeout, is_host"},
     [FLAG_NODE_RANK] = {"node-rank", 0, "N", "this node's place, with the static backend"},
     [FLAG_MASTER_ADDR] = {"master-addr", 0, "HOST", "node 0, with the static backend"},
-    [FLAG_MASTER_PORT] = {"master-port", 0, "PORT", "its port"},
+    [FLAG_MASTER_PORT] = {"master-port", 0, "PORT", "node 0's port"},
     [FLAG_LOCAL_ADDR] = {"local-addr", 0, "HOST", "use the interface that has this address"},
-    [FLAG_ROLE] = {"role", 0, "NAME", "ROLE_NAME"},
+    [FLAG_ROLE] = {"role", 0, "NAME", "the ranks' ROLE_NAME"},
     [FLAG_LOG_DIR] = {"log-dir", 0, "DIR", "keep the ranks' files there, on each node"},
     [FLAG_REDIRECTS] = {"redirects", 'r', "0-3", "to files alone: 1 stdout, 2 stderr, 3 both"},
     [FLAG_TEE] = {"tee", 't', "0-3", "to files and the console"},
     [FLAG_LOCAL_RANKS_FILTER] = {"local-ranks-filter", 0, "N,...", "show only these local ranks"},
-    [FLAG_STDOUT_FILTERS] = {"duplicate-stdout-filters", 0, "TEXT,...", NULL},
-    [FLAG_STDERR_FILTERS] = {"duplicate-stderr-filters", 0, "TEXT,...", NULL},
-    [FLAG_NUMA_BINDING] = {"numa-binding", 0, "MODE",
-                           "node, socket, exclusive, core-complex, none"},
+    [FLAG_STDOUT_FILTERS] = {"duplicate-stdout-filters", 0, "TEXT,...",
+                             "copy such lines of stdout to a file"},
+    [FLAG_STDERR_FILTERS] = {"duplicate-stderr-filters", 0, "TEXT,...",
+                             "copy such lines of stderr to a file"},
+    [FLAG_NUMA_BINDING] = {"numa-binding", 0, "node|socket|exclusive|core-complex|none",
+                           "bind each rank near its GPU, or not at all"},
     [FLAG_VIRTUAL_LOCAL_RANK] = {"virtual-local-rank", 0, NULL, "each rank sees only its own GPU"},
-    [FLAG_SIGNALS_TO_HANDLE] = {"signals-to-handle", 0, "LIST", NULL},
-    [FLAG_MONITOR_INTERVAL] = {"monitor-interval", 0, "S", NULL},
-    [FLAG_START_METHOD] = {"start-method", 0, "METHOD", NULL},
-    [FLAG_EVENT_LOG_HANDLER] = {"event-log-handler", 0, "NAME", NULL},
-    [FLAG_LOGS_SPECS] = {"logs-specs", 0, "NAME", NULL},
+    [FLAG_SIGNALS_TO_HANDLE] = {"signals-to-handle", 0, "LIST",
+                                "accepted; the usual six always are"},
+    [FLAG_MONITOR_INTERVAL] = {"monitor-interval", 0, "S", "accepted; exits are seen at once"},
+    [FLAG_START_METHOD] = {"start-method", 0, "METHOD", "accepted; ranks are always new processes"},
+    [FLAG_EVENT_LOG_HANDLER] = {"event-log-handler", 0, "NAME", "accepted if null"},
+    [FLAG_LOGS_SPECS] = {"logs-specs", 0, "NAME", "accepted if default"},
 };
 
 const char *flags_name(enum flag flag)
@@ -207,30 +213,62 @@ int flags_get_duration(const struct flags *flags, enum flag flag, int64_t *value
     return 0;
 }
 
-void flags_print_help(FILE *out)
+static void print_flags(int first, int end)
 {
-    fputs("Usage: ddlaunch [FLAG...] PROGRAM [ARGUMENT...]\n"
-          "       ddlaunch doctor [--json] [FLAG...]\n"
-          "       ddlaunch status [--json|--watch] [JOB]\n"
-          "       ddlaunch attach|logs|stop JOB\n"
-          "\n"
-          "Starts a training job on one machine or on many.\n"
-          "\n"
-          "  ddlaunch -H hosts train.py --lr 1e-4\n"
-          "  ddlaunch -w 'gpu[1-4]' --max-restarts 3 --detach --name run1 train.py\n"
-          "  ddlaunch --nproc-per-node 8 train.py\n"
-          "  ddlaunch --nnodes 2 --nproc-per-node 8 --rdzv-backend c10d \\\n"
-          "           --rdzv-endpoint gpu1:29400 train.py        # on each node\n",
-          out);
-    for (int flag = 0; flag < FLAG_COUNT; flag++) {
-        if (flag == 0 || flag == FIRST_TORCHRUN_FLAG)
-            fputs(flag ? "\nAs in torchrun:\n" : "\n", out);
-        char *left =
-            xasprintf("%c%c%c --%s %s", FLAGS[flag].letter ? '-' : ' ',
-                      FLAGS[flag].letter ? FLAGS[flag].letter : ' ', FLAGS[flag].letter ? ',' : ' ',
-                      FLAGS[flag].name, FLAGS[flag].value ? FLAGS[flag].value : "");
-        if (FLAGS[flag].help)
-            fprintf(out, " %-32s %s\n", left, FLAGS[flag].help);
-        free(left);
+    for (int flag = first; flag < end; flag++) {
+        int width = FLAGS[flag].letter ? printf("  -%c, ", FLAGS[flag].letter) : printf("%6s", "");
+        width += printf("--%s", FLAGS[flag].name);
+        if (FLAGS[flag].value)
+            width += printf(" %s", FLAGS[flag].value);
+        if (width + 2 > HELP_COLUMN) {
+            putchar('\n');
+            width = 0;
+        }
+        printf("%*s%s\n", HELP_COLUMN - width, "", FLAGS[flag].help);
     }
+}
+
+/* The man page and the completion are made from this text. */
+static void print_help(void)
+{
+    puts("Usage: ddlaunch [OPTION...] PROGRAM [ARGUMENT...]\n"
+         "  or:  ddlaunch doctor [--json] [OPTION...]\n"
+         "  or:  ddlaunch status [--json|--watch] [JOB]\n"
+         "  or:  ddlaunch attach|logs|stop JOB\n"
+         "Starts a training job on one machine or on many: over ssh, inside a Slurm\n"
+         "allocation, or in Docker. A program that ends in .py runs under Python.\n"
+         "\n"
+         "Commands:\n"
+         "  doctor  check that the hosts are fit to train on\n"
+         "  status  list your jobs, or show the ranks of one\n"
+         "  attach  follow a job's output\n"
+         "  logs    print a job's output so far\n"
+         "  stop    let a job save, and end it\n"
+         "\n"
+         "Options:");
+    print_flags(0, FIRST_TORCHRUN_FLAG);
+    puts("\nAs in torchrun:");
+    print_flags(FIRST_TORCHRUN_FLAG, FLAG_COUNT);
+    puts("\n"
+         "For doctor and status:\n"
+         "      --json                      print JSON\n"
+         "      --watch                     redraw a job's status each second\n"
+         "\n"
+         "Examples:\n"
+         "  $ ddlaunch -H hosts train.py --lr 1e-4\n"
+         "  $ ddlaunch -w 'gpu[1-4]' --max-restarts 3 --detach --name run1 train.py\n"
+         "  $ ddlaunch status --watch run1\n"
+         "  $ ddlaunch --nproc-per-node 8 train.py\n"
+         "  $ ddlaunch --nnodes 2 --nproc-per-node 8 --rdzv-endpoint gpu1:29400 train.py");
+}
+
+bool flags_answer(const struct flags *flags)
+{
+    if (flags_get(flags, FLAG_HELP))
+        print_help();
+    else if (flags_get(flags, FLAG_VERSION))
+        puts(PACKAGE_STRING);
+    else
+        return false;
+    return true;
 }

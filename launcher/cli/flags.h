@@ -3,8 +3,8 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
-#include <stdio.h>
 
 #include "base/error.h"
 #include "base/strv.h"
@@ -80,7 +80,8 @@ struct flags {
 
 int flags_parse(struct flags *flags, int argc, char **argv, struct error *error);
 void flags_free(struct flags *flags);
-void flags_print_help(FILE *out);
+/* Prints the help or the version, if one was asked for, and says whether it did. */
+bool flags_answer(const struct flags *flags);
 
 /* The last value, or NULL. */
 const char *flags_get(const struct flags *flags, enum flag flag);

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "launcher/cli/adopt.h"
+#include "launcher/cli/flags.h"
 #include "launcher/cli/status.h"
 #include "launcher/cli/status_view.h"
 #include "launcher/cli/viewer.h"
@@ -104,8 +105,21 @@ static int run_command(char **argv, const char *name, enum form form, struct err
     return result;
 }
 
+/* For --help and --version. */
+static bool answer(int argc, char **argv)
+{
+    struct flags flags = {0};
+    struct error unused;
+    bool is_answered =
+        flags_parse(&flags, argc - 1, argv + 1, &unused) == 0 && flags_answer(&flags);
+    flags_free(&flags);
+    return is_answered;
+}
+
 int jobs_main(int argc, char **argv)
 {
+    if (answer(argc, argv))
+        return 0;
     bool is_status = strcmp(argv[1], "status") == 0, is_wrong = false;
     enum form form = FORM_TEXT;
     const char *name = NULL;

@@ -19,4 +19,4 @@ launcher_cli_ddlaunch_SOURCES = \
 	launcher/cli/viewer.c launcher/cli/viewer.h
 launcher_cli_ddlaunch_LDADD = launcher/keeper/libkeeper.la launcher/spawn/libspawn.la \
 	launcher/sync/libsync.la launcher/node/libnode.la $(core_libs)
-AM_CPPFLAGS += -DAGENT_FOLDER='"$(shell realpath -ms --relative-to="$(bindir)" "$(pkglibexecdir)")"'
+AM_CPPFLAGS += -DAGENT_FOLDER='"$(call from_bindir,$(pkglibexecdir))"'

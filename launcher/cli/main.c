@@ -1,5 +1,6 @@
 /* ddlaunch starts a job, or finds one by name. */
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -42,11 +43,7 @@ int main(int argc, char **argv)
     int status = 0; /* negative with an error to print */
     if (flags_parse(&flags, argc, argv, &error) < 0)
         status = -EXIT_USAGE;
-    else if (flags_get(&flags, FLAG_HELP))
-        flags_print_help(stdout);
-    else if (flags_get(&flags, FLAG_VERSION))
-        puts(PACKAGE_STRING);
-    else
+    else if (!flags_answer(&flags))
         status = launch_main(&flags, argv, &error);
     if (status < 0)
         fprintf(stderr, "ddlaunch: %s\n", error.text);

@@ -92,6 +92,13 @@ static bool has_unicode(void)
 }
 
 /* `height` is 0 for no limit. */
+/* By the convention, an empty NO_COLOR counts as unset. */
+static bool has_colour(void)
+{
+    const char *refusal = getenv("NO_COLOR");
+    return isatty(STDOUT_FILENO) && !(refusal && *refusal);
+}
+
 static void render(const json_t *job, int height, struct buffer *out)
 {
     struct buffer foot = {0};
@@ -103,7 +110,7 @@ static void render(const json_t *job, int height, struct buffer *out)
         .row_limit = height ? height - count_lines(out) - count_lines(&foot) - TABLE_HEAD_ROWS - 1
                             : PRINTED_ROWS,
         .has_unicode = has_unicode(),
-        .has_colour = isatty(STDOUT_FILENO) && !getenv("NO_COLOR"),
+        .has_colour = has_colour(),
     };
     status_table(json_object_get(job, "ranks"), style, out);
     buffer_add_text(out, buffer_text(&foot));

@@ -25,27 +25,37 @@ static const struct {
                  {"PDSH_CONNECT_TIMEOUT", 't'},
                  {"PDSH_COMMAND_TIMEOUT", 'u'}};
 
+/* The man page and the completion are made from this text. */
 void options_print_help(void)
 {
-    printf("Usage: %s [OPTION]... COMMAND...\n"
-           "Runs a command on many hosts at once. In it, %%h is the host, %%u the user, %%n the\n"
-           "host's number from 0, and %%%% a percent sign.\n\n"
-           "  -w LIST     hosts: node[1-8],user@login, ^FILE, /REGEX/ to filter, -LIST to exclude\n"
-           "  -x LIST     hosts to leave out, in the same forms\n"
-           "  -H FILE     the hosts of a ddlaunch host file\n"
-           "  -l USER     log in as this user\n"
-           "  -f N        at most N hosts at a time (%d)\n"
-           "  -t SECONDS  time allowed for a login (%d)\n"
-           "  -u SECONDS  time allowed for the command (no limit)\n"
-           "  -R ssh|exec with exec, run the command here, once for each host\n"
-           "  -c          print identical output once, under the hosts that gave it\n"
-           "  -N          no host names before lines\n"
-           "  -K          keep the domain in those names\n"
-           "  -k          stop at the first failure\n"
-           "  -S          exit with the largest status (always so, unless called as pdsh)\n"
-           "  -b          one Ctrl-C stops; otherwise it shows the status, and a second stops\n"
-           "  -q, -Q      show the settings and hosts, folded or in full, and run nothing\n"
-           "  -h, -V      show this help, or the version\n",
+    printf("Usage: %s [OPTION...] COMMAND...\n"
+           "Runs a command on many hosts at once, as pdsh does. In the command, %%h is the\n"
+           "host, %%u the user, %%n the host's number from 0, and %%%% a percent sign.\n"
+           "\n"
+           "Options:\n"
+           "  -w LIST        hosts: node[1-8], user@login, ^FILE, /REGEX/ to filter\n"
+           "  -x LIST        hosts to leave out, in the same forms\n"
+           "  -H FILE        the hosts of a ddlaunch host file\n"
+           "  -l USER        log in as this user\n"
+           "  -f N           at most N hosts at a time (%d)\n"
+           "  -t SECONDS     time allowed for a login (%d)\n"
+           "  -u SECONDS     time allowed for the command (no limit)\n"
+           "  -R ssh|exec    with exec, run the command here, once for each host\n"
+           "  -c, --group    print identical output once, under the hosts that gave it\n"
+           "  -N             no host names before lines\n"
+           "  -K             keep the domain in those names\n"
+           "  -k             stop at the first failure\n"
+           "  -S             exit with the largest status, even if called as pdsh\n"
+           "  -b             stop at the first Ctrl-C, which otherwise shows the status\n"
+           "  -q             show the settings and the hosts, and run nothing\n"
+           "  -Q             the same, with every host written out\n"
+           "  -V, --version  print the version\n"
+           "  -h, --help     print this help\n"
+           "\n"
+           "Examples:\n"
+           "  $ ddsh -w 'node[1-64]' -x node7 uptime\n"
+           "  $ ddsh -c -H hosts nvidia-smi --query-gpu=driver_version --format=csv\n"
+           "  $ ddsh -R exec -w 'node[1-4]' scp data.jsonl %%h:\n",
            program_invocation_short_name, DEFAULT_FANOUT, DEFAULT_CONNECT_TIMEOUT_MS / 1000);
 }
 

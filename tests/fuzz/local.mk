@@ -3,7 +3,6 @@
 check_LTLIBRARIES = tests/fuzz/libseeded.la
 tests_fuzz_libseeded_la_SOURCES = tests/fuzz/seeded_main.c tests/fuzz/fuzz.h
 FUZZ_LIBS = tests/fuzz/libseeded.la base/libbase.la
-EXTRA_DIST += tests/fuzz/seeds tests/fuzz/model tests/fuzz/data_fixtures.h
 
 unit_tests += tests/fuzz/deepspeed_env tests/fuzz/host_file tests/fuzz/hostlist \
 	tests/fuzz/nvidia_smi tests/fuzz/store_protocol

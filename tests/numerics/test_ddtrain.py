@@ -41,7 +41,7 @@ def test_epochs_and_evaluations():
     [
         (["--lr", "fast"], "--lr: 'fast'"),
         (["--rank=0"], "--rank: "),
-        (["--schedule", "steep"], "constant, linear or cosine"),
+        (["--schedule", "steep"], "not one of constant|linear|cosine"),
         (["--save-every", "1.5"], "--save-every: "),
         (["--steps", "3", "--epochs", "1"], "not both"),
         (["--prompt-field", "q"], "go together"),

@@ -12,7 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from ddprepare import Unusable, cli, encoders
-from ddprepare.video import Fit, read_video
+from ddprepare.fit import Fit
+from ddprepare.video import read_video
 from wan import kit
 
 CAPTIONS = ["A  red cat &amp; a dog", "Waves at dusk", "Waves at dawn"]

@@ -11,7 +11,7 @@
 
 #include "trainer/cli/progress.h"
 
-enum { EXIT_USAGE = 2, EXIT_STOPPED = 75, MAX_NAME_BYTES = 64 };
+enum { EXIT_USAGE = 2, EXIT_STOPPED = 75, MAX_NAME_BYTES = 64, HELP_COLUMN = 25 };
 
 struct session {
     struct ddlora *job;
@@ -24,7 +24,7 @@ struct command {
     const char *name;
     enum ddlora_command id;
     enum ddlora_status (*run)(struct session *session);
-    const char *usage;
+    const char *usage, *examples; /* the man pages and the completion are made from the help */
 };
 
 static struct ddlora *volatile signalled_job;
@@ -135,23 +135,43 @@ static enum ddlora_status run_bench(struct session *session)
 static const struct command commands[] = {
     {"train", DDLORA_TRAIN, run_train,
      "Usage: ddtrain --model DIR|NAME --data FILE --out DIR [OPTION...]\n"
-     "       ddtrain generate|selfcheck|bench [--help]\n\n"
-     "Fine-tunes a LoRA adapter. Running the same command again resumes.\n\n"
-     "  ddtrain --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run1\n"
-     "  ddlaunch -H hosts ddtrain --model meta-llama/Meta-Llama-3-8B --data chats.jsonl --out "
-     "run2\n"},
+     "  or:  ddtrain generate|selfcheck|bench [OPTION...]\n"
+     "Fine-tunes a LoRA adapter for a Llama or Wan model. Running the same command\n"
+     "again resumes.\n"
+     "\n"
+     "Commands:\n"
+     "  generate   answer a prompt, with or without an adapter\n"
+     "  selfcheck  check this device's results\n"
+     "  bench      time training steps\n",
+     "  $ ddtrain --model ./llama --data chats.jsonl --out run1\n"
+     "  $ ddtrain --model ./wan --data prepared --out run2 --steps 8000\n"
+     "  $ ddlaunch -H hosts ddtrain --model ./llama --data chats.jsonl --out run3\n"},
     {"generate", DDLORA_GENERATE, run_generate,
-     "Usage: ddtrain generate --model DIR|NAME [--adapter DIR] --prompt TEXT [OPTION...]\n\n"
-     "Prints the model's answer, taking the likeliest token each time.\n"},
+     "Usage: ddtrain generate --model DIR|NAME --prompt TEXT [OPTION...]\n"
+     "Prints the model's answer, taking the likeliest token each time.\n",
+     "  $ ddtrain generate --model ./llama --adapter run1 --prompt 'Who are you?'\n"},
     {"selfcheck", DDLORA_SELFCHECK, run_selfcheck,
-     "Usage: ddtrain selfcheck [OPTION...]\n\n"
-     "Compares this device's results with those of plain reference code.\n"},
+     "Usage: ddtrain selfcheck [OPTION...]\n"
+     "Compares this device's results with those of plain reference code.\n",
+     "  $ ddtrain selfcheck --device cpu\n"},
     {"bench", DDLORA_BENCH, run_bench,
-     "Usage: ddtrain bench [--json] [OPTION...]\n\n"
-     "Times training steps on random weights. Unless told otherwise it takes 5 steps of one "
-     "sample\n"
-     "for each rank: smollm2-135m and 512 tokens on a CPU, llama-3.2-1b and 4096 on a GPU.\n"},
+     "Usage: ddtrain bench [OPTION...]\n"
+     "Times training steps on random weights. Unless told otherwise it takes 5 steps\n"
+     "of one sample for each rank: smollm2-135m and 512 tokens on a CPU, llama-3.2-1b\n"
+     "and 4096 on a GPU.\n",
+     "  $ ddtrain bench --shape llama-3-8b --layers 2\n"
+     "  $ ddlaunch -H hosts ddtrain bench --json\n"},
 };
+
+static void print_option(const char *name, const char *value, const char *help)
+{
+    int width = printf("  --%s%s%s", name, *value ? " " : "", value);
+    if (width + 2 > HELP_COLUMN) {
+        putchar('\n');
+        width = 0;
+    }
+    printf("%*s%s\n", HELP_COLUMN - width, "", help);
+}
 
 static void print_help(const struct command *command)
 {
@@ -159,8 +179,12 @@ static void print_help(const struct command *command)
     const struct ddlora_option *option;
     for (size_t i = 0; (option = ddlora_option(i)); i++)
         if (option->commands & command->id)
-            printf("  --%s %-*s %s\n", option->name, 21 - (int)strlen(option->name), option->value,
-                   option->help);
+            print_option(option->name, option->value, option->help);
+    if (command->id == DDLORA_BENCH)
+        print_option("json", "", "print a line of JSON for each rank");
+    print_option("version", "", "print the version");
+    print_option("help", "", "print this help");
+    printf("\nExamples:\n%s", command->examples);
 }
 
 static bool takes(const struct command *command, const char *name)

@@ -16,8 +16,6 @@ cuda_kernel_headers = \
 	trainer/cuda/attention_kernels.h trainer/cuda/kernel.cuh trainer/cuda/linear_kernels.h \
 	trainer/cuda/rows.h
 
-EXTRA_DIST += tests/gpu/h100-device.json
-
 if CUDA
 TIDY_FLAGS += $(CUDA_CPPFLAGS)
 CUDA_HOST_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)

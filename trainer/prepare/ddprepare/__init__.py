@@ -1,5 +1,7 @@
 """Turns videos and captions into the latents and embeddings that ddtrain reads."""
 
+__version__ = "0.2.0"
+
 
 class Refusal(Exception):
     """Nothing can be prepared. The text tells the user why."""

@@ -1,23 +1,32 @@
-"""Turns videos and captions into a folder for ddtrain, with a Wan model's own encoders.
-
-  ddprepare --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data videos --out prepared
-  ddlaunch -H hosts ddprepare --model WAN_DIR --data clips.csv --out prepared
-
-Running the same command again resumes, and encodes only what is new or changed.
-"""
+"""The command line. It needs only the standard library until there is work to do."""
 
 import argparse
+import functools
 import io
 import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ddprepare import Refusal
+from ddprepare import Refusal, __version__
+from ddprepare.fit import FRAME_STEP, MAX_FRAMES, MAX_SIDE, PIXEL_STEP, Fit
 from ddprepare.listing import read_listing
-from ddprepare.video import FRAME_STEP, MAX_FRAMES, MAX_SIDE, PIXEL_STEP, Fit
 
 EXIT_INTERRUPTED = 130
+DEVICES = ("auto", "cpu", "cuda")
+REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+
+# The man page and the completion are made from the help.
+HEAD = """\
+Usage: ddprepare --model DIR|NAME --data PATH --out DIR [OPTION...]
+Turns videos and captions into a folder for ddtrain, with a Wan model's own
+encoders. Running the same command again encodes only what is new or changed.
+"""
+EXAMPLES = """\
+Examples:
+  $ ddprepare --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data videos --out clips
+  $ ddlaunch -H hosts ddprepare --model ./wan --data list.csv --out clips
+"""
 
 
 def whole(least: int, most: int, step: int = 1) -> Callable[[str], int]:
@@ -43,28 +52,43 @@ def path(text: str) -> Path:
 
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "ddprepare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        "ddprepare",
+        usage=argparse.SUPPRESS,
+        description=HEAD,
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
     )
-    add, side = parser.add_argument, whole(PIXEL_STEP, MAX_SIDE, PIXEL_STEP)
-    add("--model", required=True, help="a diffusers folder, or a name in the Hugging Face cache")
-    add("--data", required=True, type=path, help="a folder of videos, or a CSV or JSON Lines list")
-    add("--out", required=True, type=path, help="the folder for ddtrain's --data")
+    add = parser.add_argument_group("Options").add_argument
+    need = functools.partial(add, required=True)
+    side, frames = whole(PIXEL_STEP, MAX_SIDE, PIXEL_STEP), whole(1, MAX_FRAMES, FRAME_STEP)
+    need("--model", metavar="DIR|NAME", help="a folder, or a name in the Hugging Face cache")
+    need("--data", type=path, metavar="PATH", help="videos' folder, or a CSV or JSON Lines list")
+    need("--out", type=path, metavar="DIR", help="the folder for ddtrain's --data")
     add("--video-field", metavar="NAME", help="the list's column of paths")
     add("--caption-field", metavar="NAME", help="its column of captions")
     add("--prefix", default="", metavar="TEXT", help="goes before every caption")
-    add("--frames", type=whole(1, MAX_FRAMES, FRAME_STEP), default=81, help="at most (default: 81)")
-    add("--fps", type=rate, help="take frames at this rate (default: every frame)")
+    add("--frames", type=frames, default=81, metavar="N", help="the most to take (default: 81)")
+    add("--fps", type=rate, metavar="X", help="take frames at this rate (default: every frame)")
     add(
         "--max-pixels",
         type=whole(PIXEL_STEP**2, MAX_SIDE**2),
         default=480 * 832,
         metavar="N",
-        help="shrink larger frames to this area (default: 399360, which is 480 x 832)",
+        help="shrink frames to this area (default: 399360, 480 x 832)",
     )
-    add("--height", type=side, help="with --width: scale and crop every clip to this size instead")
-    add("--width", type=side)
+    add("--height", type=side, metavar="N", help="instead, scale and crop all to this height")
+    add("--width", type=side, metavar="N", help="and this width")
     add("--reuse", type=path, metavar="DIR", help="take latents from finetrainers' .pt files")
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add(
+        "--device",
+        choices=DEVICES,
+        default="auto",
+        metavar="|".join(DEVICES),
+        help="where to compute (default: auto)",
+    )
+    add("--version", action="version", version=f"ddprepare {__version__}", help="print the version")
+    add("-h", "--help", action="help", help="print this help")
     args = parser.parse_args(words)
     if (args.height is None) != (args.width is None):
         parser.error("--height and --width go together")
@@ -86,6 +110,13 @@ def main(words: Sequence[str] | None = None) -> int:
         prepare(Model(args.model, args.device), listing, fit, args.out, args.reuse)
     except (Refusal, OSError) as problem:
         print(f"ddprepare: {problem}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as missing:
+        print(
+            f"ddprepare: {sys.executable} has no {missing.name}; "
+            f"in a virtual environment, run: pip install -r {REQUIREMENTS}",
+            file=sys.stderr,
+        )
         return 1
     except KeyboardInterrupt:
         print("ddprepare: stopped; the same command resumes", file=sys.stderr)

@@ -9,10 +9,11 @@ import torch
 
 from ddprepare import Refusal
 from ddprepare.encoders import TEXT_ROWS, Model
+from ddprepare.fit import Fit
 from ddprepare.folder import Folder, Made, Task, file_name, say
 from ddprepare.listing import Listing, Source
 from ddprepare.reuse import reusable
-from ddprepare.video import Fit, read_video
+from ddprepare.video import read_video
 
 
 @dataclass(frozen=True)
