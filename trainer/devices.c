@@ -55,7 +55,7 @@ struct device *device_open(const struct ddlora *job, enum precision precision, s
         .precision = precision,
         .local_rank = job->place.local_rank,
         .local_ranks = job->place.local_ranks,
-        .threads = options->threads == UNSET ? job->place.cores : (int)options->threads,
+        .threads = job_threads(job),
     };
     const struct backend *backend =
         load_backend(found_gpu || options->device == DEVICE_CUDA ? "cuda" : "cpu", error);

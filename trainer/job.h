@@ -16,6 +16,11 @@ struct ddlora {
     void *note_context;
 };
 
+static inline int job_threads(const struct ddlora *job)
+{
+    return job->options.threads == UNSET ? job->place.cores : (int)job->options.threads;
+}
+
 /* What only this rank knows. */
 void job_note(const struct ddlora *job, const char *format, ...) PRINTF_LIKE(2, 3);
 /* What every rank knows, so only rank 0 tells it. */

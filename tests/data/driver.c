@@ -241,6 +241,7 @@ static json_t *data(const json_t *request)
         .response_field = text_or_null(request, "response_field"),
         .seq_len = number_or(request, "seq_len", INT32_MAX),
         .vocab_size = number_or(request, "vocab_size", tokenizer_size(tokenizer)),
+        .threads = number_or(request, "threads", 3),
     };
     double start = cpu_seconds();
     struct dataset *dataset = dataset_open(field_text(request, "path"), chat, &options, &error);

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import lzma
+import math
 import os
 import random
 import re
@@ -17,6 +19,15 @@ ROWS = [
     {"prompt": "2 + 2?", "completion": "4"},
 ]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+ODD_CELLS = [
+    math.nan,
+    [math.inf, -math.inf, {"NaN": math.nan}],
+    -(2**70),
+    "an emoji cut in two \ud83d",
+    ["\ude00 \\", '\\"}{', "\\ud83d 😀", math.nan],
+]
 
 
 def say(role, content, **more):
@@ -50,6 +61,9 @@ FIRST_UNLEARNED = [say("user", "Q"), say("assistant", "A", weight=0), *PAIR]
         ({"prompt": [*PAIR, PAIR[0]], "completion": PAIR[1:]}, FIRST_UNLEARNED),
         ({"instruction": "Q", "input": "", "output": "A", "text": "other"}, PAIR),
         ({"instruction": "Q", "input": None, "output": "A", "system": "S"}, WITH_SYSTEM),
+        ({"instruction": "Q", "input": math.nan, "output": "A", "system": math.nan}, PAIR),
+        ({"prompt": "Q", "completion": 42, "id": 2**70}, [PAIR[0], say("assistant", "42")]),
+        ({"prompt": "Q", "completion": "NaN", "x": math.nan}, [PAIR[0], say("assistant", "NaN")]),
         ({"instruction": "Q", "input": "I", "output": "A"}, [say("user", "Q\n\nI"), PAIR[1]]),
         ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, PAIR * 2),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, PAIR),
@@ -74,7 +88,7 @@ def test_named_fields(load):
     fields = {"prompt_field": "q", "response_field": "a"}
     named = load([{"q": "Q", "a": "A", "text": "other"}], **fields)
     assert samples_of(named) == samples_of(load([{"messages": PAIR}]))
-    with pytest.raises(Refused, match=r':2: the row has no "a"; it has "q", "a" \(null\)'):
+    with pytest.raises(Refused, match=r':2: the row has no "a"; it has "q", "a" \(null or NaN\)'):
         load([{"q": "Q", "a": "A"}, {"q": "Q", "a": None}], **fields)
     with pytest.raises(Refused, match="go together"):
         load(ROWS, prompt_field="prompt")
@@ -82,7 +96,7 @@ def test_named_fields(load):
 
 def test_input_ids(load):
     rows = [
-        {"input_ids": [5, 6, 7]},
+        {"input_ids": [5, 6, 7], "hash": 2**64 - 1},
         {"input_ids": [5, 6, 7], "labels": [-100, -100, 9]},
         {"input_ids": [2, 5, 6, 2], "attention_mask": [0, 1, 1, 0]},
         {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]},
@@ -133,8 +147,10 @@ def test_what_was_cut_or_left_out_is_counted(load):
         json.dumps(ROWS),
         "\ufeff" + json.dumps(ROWS, indent="\t") + "\r\n",
         "[" + LINES.replace("\n", ",\n") + "]",
+        "".join(json.dumps([row]) for row in ROWS),
+        *("".join(json.dumps({"unused": odd, **row}) + "\n" for row in ROWS) for odd in ODD_CELLS),
     ],
-    ids=range(11),
+    ids=lambda _: "",
 )
 def test_files_as_people_save_them(load, content):
     assert load(content)["summary"] == load(LINES)["summary"]
@@ -154,13 +170,17 @@ def test_rows_across_every_edge_of_the_read_window(load):
     [
         ('{"prompt": "Q", "completion": "A"', "starts here is not valid JSON.*line 5"),
         ("{'prompt': 'Q'}", "not valid JSON.*column 2"),
-        ('{"prompt": "Q", "completion": NaN}', "not valid JSON.*NaN"),
+        ('{"prompt": "Q", "completion": NaN}', r'"completion" \(null or NaN\)'),
+        ('{"instruction": "Q", "input": Infinity, "output": "A"}', '"input" should be a string'),
+        ('{"text": "a", "n": NaNa}', "not valid JSON"),
+        ('{"text": "a}', "not valid JSON: unexpected newline"),
         ('{"text": "a", "text": "b"}', "duplicate"),
-        ('{"text": "\\ud83d"}', "invalid Unicode"),
+        ('{"text": "\\ud83d"}', "half of a surrogate pair"),
+        ('{"prompt": "Q", "completion": "A", "system": "\\ude00"}', "half of a surrogate pair"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         ("prompt,completion", "should be a JSON object"),
         ({"question": "Q", "answer": "A"}, '"question", "answer".*--prompt-field'),
-        ({"prompt": "Q", "completion": None}, r'"completion" \(null\)'),
+        ({"prompt": "Q", "completion": None}, r'"completion" \(null or NaN\)'),
         ({"prompt": "Q", "completion": 1.5}, '"completion" should be a string'),
         ({"prompt": PAIR, "completion": PAIR[:1]}, "no message from the assistant"),
         ({"text": ["a"]}, '"text" should be a string'),
@@ -193,13 +213,21 @@ def test_a_bad_row_is_named(load, line, complaint):
         ("[]", "has no rows"),
         (json.dumps(ROWS, indent=1)[:-1], ":10: the array is not closed"),
         (json.dumps([*ROWS, {}], indent=1), ":10: the row needs"),
-        (json.dumps(ROWS) + "\n[]", ":2: there is more after"),
+        (json.dumps(ROWS) + "\n]", ":2: a row should be a JSON object"),
+        ('{"prompt": {"0": "Q"}, "completion": {"0": "A"}}', ":1: .*whole table.*lines=True"),
+        ('{"columns": ["text"], "index": [0], "data": [["A"]]}', ":1: .*whole table"),
+        ('{"text": ["A", "B"]}', ":1: .*whole table"),
+        ("prompt,completion\nQ,A\n", ":1: .*save a table as JSON Lines"),
+        (LINES.encode("utf-16-le"), "is UTF-16"),
+        (lzma.compress(LINES.encode()), "xz"),
+        ('{"text": "a"\n' + LINES * 400_000, ":1: .*not valid JSON.*line 2"),
+        ('{"text": "' + "a" * (2 << 20), ":1: the row is not closed"),
         (LINES[:-5], ":2: not valid JSON"),
         (LINES.encode("utf-16"), "is UTF-16"),
         (gzip.compress(LINES.encode()), "gzip"),
         ('{"text": "' + "a" * (33 << 20), ":1: the row is over the limit of 32 MiB"),
     ],
-    ids=range(9),
+    ids=lambda _: "",
 )
 def test_a_bad_file_is_explained(load, content, complaint):
     with pytest.raises(Refused, match=complaint):
@@ -220,6 +248,24 @@ def test_the_fingerprint_follows_tokens_labels_order_and_edges(load):
         [{"input_ids": [1, 2, 3], "labels": [1, -100, 3]}, {"input_ids": [4, 5]}],
     ]
     assert len({load(rows)["summary"]["fingerprint"] for rows in variants}) == len(variants)
+
+
+def test_the_fingerprint_is_the_one_in_stored_checkpoints(load):
+    rows = [{"prompt": f"Why {k}, é?", "completion": " because" * (k % 9)} for k in range(9000)]
+    assert load(rows, seq_len=42, stride=1000)["summary"]["fingerprint"] == "b72019c9739d0ca8e981b3d034440542"
+
+
+def test_threads_change_neither_the_samples_nor_which_bad_row_is_named(load):
+    chance = random.Random(1)
+    rows = [{"text": " ".join(map(str, range(k, k + chance.randrange(40))))} for k in range(12_000)]
+    rows[5000]["unused"] = "x" * (3 << 20)
+    one, *others = (load(rows, threads=threads, seq_len=99, stride=97) for threads in (1, 2, 9))
+    assert len(one["notes"]) == 2
+    assert all({**other, "seconds": 0} == {**one, "seconds": 0} for other in others)
+    rows[7000:] = [{"text": k} for k in range(50_000)]
+    for threads in (1, 9):
+        with pytest.raises(Refused, match='rows.jsonl:7001: "text" should be a string'):
+            load(rows, threads=threads)
 
 
 def test_a_pipe(driver, smol, load, tmp_path):

@@ -1,6 +1,7 @@
 #include "trainer/data/bpe.h"
 
 #include <stdlib.h>
+#define XXH_INLINE_ALL /* a call costs more than hashing a word */
 #include <xxhash.h>
 
 #include "trainer/data/json_fields.h"
@@ -49,6 +50,8 @@ struct bpe {
     struct merge *merges;
     size_t merge_mask;
 
+    /* A twin owns only what follows. */
+    bool is_twin;
     struct cached_word *cache;
     struct symbol *symbols;
     uint64_t *heap; /* pairs that may merge: rank << 32 | index of the left symbol */
@@ -233,14 +236,25 @@ struct bpe *bpe_from_json(const json_t *model, struct error *error)
     return bpe;
 }
 
+struct bpe *bpe_twin(const struct bpe *bpe)
+{
+    struct bpe *twin = xcalloc(1, sizeof *twin);
+    memcpy(twin, bpe, offsetof(struct bpe, is_twin));
+    twin->is_twin = true;
+    twin->cache = xcalloc(CACHE_WORDS, sizeof *twin->cache);
+    return twin;
+}
+
 void bpe_destroy(struct bpe *bpe)
 {
     if (!bpe)
         return;
-    buffer_free(&bpe->spellings);
-    free(bpe->spelling_of);
-    free(bpe->word_slots);
-    free(bpe->merges);
+    if (!bpe->is_twin) {
+        buffer_free(&bpe->spellings);
+        free(bpe->spelling_of);
+        free(bpe->word_slots);
+        free(bpe->merges);
+    }
     free(bpe->cache);
     free(bpe->symbols);
     free(bpe->heap);
@@ -361,11 +375,20 @@ static void remember(struct cached_word *entry, const char *text, size_t start, 
     }
 }
 
+/* Words are too short to be worth a call to memcmp. */
+static bool is_cached(const struct cached_word *entry, const char *word, size_t length)
+{
+    size_t same = 0;
+    while (entry->length == length && same < length && entry->text[same] == word[same])
+        same++;
+    return same == length;
+}
+
 void bpe_encode(struct bpe *bpe, const char *text, size_t start, size_t end, struct tokens *out)
 {
     size_t length = end - start, first = out->count;
     struct cached_word *entry = &bpe->cache[XXH3_64bits(text + start, length) % CACHE_WORDS];
-    if (entry->length == length && memcmp(entry->text, text + start, length) == 0) {
+    if (is_cached(entry, text + start, length)) {
         for (size_t i = 0; i < entry->count; i++)
             tokens_add(out, entry->ids[i], start + entry->ends[i]);
         return;

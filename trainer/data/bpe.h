@@ -11,6 +11,8 @@
 struct bpe;
 
 struct bpe *bpe_from_json(const json_t *model, struct error *error);
+/* For another thread. It shares the tables, so the original must outlive it. */
+struct bpe *bpe_twin(const struct bpe *bpe);
 void bpe_destroy(struct bpe *bpe);
 
 /* Ids run from 0 to below this, without gaps. */

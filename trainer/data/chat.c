@@ -19,6 +19,7 @@ struct chat {
     size_t stop_count;
     const char *warning;
     struct arena arena;
+    struct tokenizer *own_tokenizer; /* a twin's */
 };
 
 /* Each may be NULL. */
@@ -170,10 +171,22 @@ struct chat *chat_open(const char *folder, struct tokenizer *tokenizer, const ch
     return chat;
 }
 
+struct chat *chat_twin(const struct chat *chat)
+{
+    struct chat *twin = xcalloc(1, sizeof *twin);
+    *twin = *chat;
+    twin->arena = (struct arena){0};
+    twin->own_tokenizer = tokenizer_twin(chat->raw.tokenizer);
+    twin->format.tokenizer = twin->raw.tokenizer = twin->own_tokenizer;
+    return twin;
+}
+
 void chat_close(struct chat *chat)
 {
-    if (chat)
-        arena_free(&chat->arena);
+    if (!chat)
+        return;
+    arena_free(&chat->arena);
+    tokenizer_close(chat->own_tokenizer);
     free(chat);
 }
 

@@ -12,6 +12,8 @@ struct chat;
  * folder, and is plain for a model without one. The tokenizer must outlive the chat. */
 struct chat *chat_open(const char *folder, struct tokenizer *tokenizer, const char *format,
                        struct error *error);
+/* For another thread, with a tokenizer of its own. The original must outlive it. */
+struct chat *chat_twin(const struct chat *chat);
 void chat_close(struct chat *chat);
 
 const char *chat_format_name(const struct chat *chat);

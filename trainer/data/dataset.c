@@ -10,14 +10,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "base/file.h"
 #include "base/strv.h"
-#include "trainer/data/row.h"
-#include "trainer/data/row_reader.h"
+#include "trainer/data/row_scan.h"
 
-enum { KEPT_BYTES = 64 << 20 };
+enum { KEPT_BYTES = 64 << 20, MAX_SAMPLES = 1 << 28, ENTRIES_AT_ONCE = 1 << 16 };
 
 struct entry {
     int64_t offset; /* in `kept` for the first `kept_count` samples, and then in the file */
@@ -36,7 +34,7 @@ struct dataset {
     struct dataset_summary summary;
     struct strv notes;
 
-    struct buffer entries;
+    struct entry *entries;
     struct buffer kept;
     int64_t kept_count;
     struct buffer text;
@@ -45,6 +43,7 @@ struct dataset {
 
 /* What opening finds out on its way. */
 struct survey {
+    struct dataset *dataset;
     int64_t rows;
     size_t longest_uncut;
     const char *first_kind;
@@ -54,61 +53,53 @@ struct survey {
     struct fingerprinter printer;
 };
 
-static uint32_t hash_text(const char *text, size_t length)
-{
-    return (uint32_t)XXH3_64bits(text, length);
-}
-
-/* The first token is never predicted. */
-static struct sample_size measure(const struct sample *sample, size_t limit)
-{
-    size_t count = sample->tokens.count < limit ? sample->tokens.count : limit;
-    struct sample_size size = {.tokens = (int32_t)count};
-    const int32_t *labels = sample_labels(sample);
-    for (size_t i = 1; i < count; i++)
-        size.targets += labels[i] != NO_TARGET;
-    return size;
-}
-
 static void remark_if(struct survey *survey, bool applies, enum remark remark, int64_t line)
 {
     if (applies && survey->remarks[remark].rows++ == 0)
         survey->remarks[remark].first_line = line;
 }
 
-static void survey_row(struct survey *survey, const struct sample *sample, struct sample_size size,
-                       const char *kind, int64_t line)
+static void survey_row(struct survey *survey, const struct scanned_row *row)
 {
-    bool is_cut = (size_t)size.tokens < sample->tokens.count;
-    bool had_targets = size.targets || measure(sample, SIZE_MAX).targets;
+    bool is_cut = (size_t)row->size.tokens < row->uncut_tokens, is_sample = row->size.targets;
+    int64_t line = row->row.line;
     if (survey->rows++ == 0)
-        survey->first_kind = kind;
-    if (sample->tokens.count > survey->longest_uncut)
-        survey->longest_uncut = sample->tokens.count;
-    remark_if(survey, is_cut && size.targets, CUT, line);
-    remark_if(survey, had_targets && !size.targets, CUT_AWAY, line);
-    remark_if(survey, !had_targets, UNLABELLED, line);
-    remark_if(survey, sample->spells_special, SPELLS_SPECIAL, line);
-    remark_if(survey, sample->empty_response, EMPTY_RESPONSE, line);
-    remark_if(survey, kind != survey->first_kind, OTHER_KIND, line);
+        survey->first_kind = row->kind;
+    if (row->uncut_tokens > survey->longest_uncut)
+        survey->longest_uncut = row->uncut_tokens;
+    remark_if(survey, is_cut && is_sample, CUT, line);
+    remark_if(survey, row->had_targets && !is_sample, CUT_AWAY, line);
+    remark_if(survey, !row->had_targets, UNLABELLED, line);
+    remark_if(survey, row->spells_special, SPELLS_SPECIAL, line);
+    remark_if(survey, row->empty_response, EMPTY_RESPONSE, line);
+    remark_if(survey, row->kind != survey->first_kind, OTHER_KIND, line);
 }
 
-static int check_ids(const struct dataset *dataset, int32_t count, struct error *error)
+/* The index is the one thing that grows with the file, so running out is no crash. */
+static int make_room(struct dataset *dataset, struct error *error)
 {
-    const int32_t *ids = dataset->sample.tokens.ids;
-    for (int32_t i = 0; i < count; i++)
-        if (ids[i] >= dataset->options.vocab_size)
-            return error_set(error, "the tokenizer gives the id %d, but the model has %d tokens",
-                             ids[i], dataset->options.vocab_size);
+    size_t count = (size_t)dataset->summary.samples;
+    if (count == MAX_SAMPLES)
+        return error_set(error, "over the limit of %d samples", MAX_SAMPLES);
+    if (count % ENTRIES_AT_ONCE)
+        return 0;
+    struct entry *entries =
+        reallocarray(dataset->entries, count + ENTRIES_AT_ONCE, sizeof *entries);
+    if (!entries)
+        return error_set(error, "not enough memory for an index of over %zu samples", count);
+    dataset->entries = entries;
     return 0;
 }
 
-static int index_row(struct dataset *dataset, const struct row *row, struct sample_size size,
+static int index_row(struct dataset *dataset, const struct scanned_row *scanned,
                      struct error *error)
 {
+    const struct row *row = &scanned->row;
     struct dataset_summary *summary = &dataset->summary;
-    struct entry entry = {row->offset, (uint32_t)row->length, hash_text(row->text, row->length),
-                          size};
+    struct sample_size size = scanned->size;
+    struct entry entry = {row->offset, (uint32_t)row->length, scanned->hash, size};
+    if (make_room(dataset, error) < 0)
+        return -1;
     if (dataset->kept_count == summary->samples) {
         if (dataset->kept.length + row->length <= KEPT_BYTES) {
             entry.offset = (int64_t)dataset->kept.length;
@@ -119,46 +110,23 @@ static int index_row(struct dataset *dataset, const struct row *row, struct samp
                              KEPT_BYTES >> 20);
         }
     }
-    buffer_add(&dataset->entries, &entry, sizeof entry);
-    summary->samples++;
+    dataset->entries[summary->samples++] = entry;
     summary->tokens += size.tokens;
     summary->targets += size.targets;
     summary->longest = size.tokens > summary->longest ? size.tokens : summary->longest;
     return 0;
 }
 
-static int add_row(struct dataset *dataset, const struct row *row, struct survey *survey,
-                   struct error *error)
+static int add_row(void *context, const struct scanned_row *row, struct error *error)
 {
-    struct sample *sample = &dataset->sample;
-    const char *kind;
-    if (row_encode(row->value, dataset->chat, &dataset->options, sample, &kind, error) < 0)
-        return -1;
-    struct sample_size size = measure(sample, (size_t)dataset->options.seq_len);
-    survey_row(survey, sample, size, kind, row->line);
-    if (!size.targets)
+    struct survey *survey = context;
+    survey_row(survey, row);
+    if (!row->size.targets)
         return 0;
-    size_t bytes = (size_t)size.tokens * sizeof(int32_t);
-    fingerprint_add(&survey->printer, sample->tokens.ids, bytes);
-    fingerprint_add(&survey->printer, sample_labels(sample) + 1, bytes - sizeof(int32_t));
-    return check_ids(dataset, size.tokens, error) < 0 ? -1 : index_row(dataset, row, size, error);
-}
-
-static int add_rows(struct dataset *dataset, struct survey *survey, struct error *error)
-{
-    struct row_reader reader = {.fd = dataset->fd, .path = dataset->path};
-    struct row row;
-    int result;
-    while ((result = row_reader_next(&reader, &row, error)) > 0) {
-        result = add_row(dataset, &row, survey, error);
-        json_decref(row.value);
-        if (result < 0) {
-            error_write_prefix(error, "%s:%" PRId64, dataset->path, row.line);
-            break;
-        }
-    }
-    row_reader_free(&reader);
-    return result;
+    size_t bytes = (size_t)row->size.tokens * sizeof(int32_t);
+    fingerprint_add(&survey->printer, row->ids, bytes);
+    fingerprint_add(&survey->printer, row->labels + 1, bytes - sizeof(int32_t));
+    return index_row(survey->dataset, row, error);
 }
 
 static void write_notes(struct dataset *dataset, const struct survey *survey)
@@ -191,9 +159,11 @@ static int load(struct dataset *dataset, struct error *error)
     dataset->fd = open(dataset->path, O_RDONLY | O_CLOEXEC);
     if (dataset->fd < 0)
         return error_errno(error, "cannot open %s", dataset->path);
-    struct survey survey = {0};
+    struct survey survey = {.dataset = dataset};
     fingerprint_start(&survey.printer);
-    int result = add_rows(dataset, &survey, error);
+    struct row_reader reader = {.fd = dataset->fd, .path = dataset->path};
+    int result = row_scan(&reader, dataset->chat, &dataset->options, add_row, &survey, error);
+    row_reader_free(&reader);
     dataset->summary.fingerprint = fingerprint_finish(&survey.printer);
     if (result < 0)
         return -1;
@@ -233,7 +203,7 @@ void dataset_close(struct dataset *dataset)
     free((char *)dataset->options.response_field);
     free(dataset->path);
     strv_free(&dataset->notes);
-    buffer_free(&dataset->entries);
+    free(dataset->entries);
     buffer_free(&dataset->kept);
     buffer_free(&dataset->text);
     sample_free(&dataset->sample);
@@ -251,26 +221,21 @@ const char *const *dataset_notes(const struct dataset *dataset)
     return dataset->notes.count ? (const char *const *)dataset->notes.items : none;
 }
 
-static const struct entry *entry_of(const struct dataset *dataset, int64_t sample)
-{
-    return (const struct entry *)dataset->entries.data + sample;
-}
-
 struct sample_size dataset_sample_size(const struct dataset *dataset, int64_t sample)
 {
-    return entry_of(dataset, sample)->size;
+    return dataset->entries[sample].size;
 }
 
 static const char *text_of(struct dataset *dataset, int64_t sample, struct error *error)
 {
-    const struct entry *entry = entry_of(dataset, sample);
+    const struct entry *entry = &dataset->entries[sample];
     if (sample < dataset->kept_count)
         return dataset->kept.data + entry->offset;
     char *text = buffer_reserve(&dataset->text, entry->length);
     ssize_t got = TEMP_FAILURE_RETRY(pread(dataset->fd, text, entry->length, entry->offset));
     if (got < 0)
         error_write_errno(error, "cannot read %s", dataset->path);
-    else if (got != (ssize_t)entry->length || hash_text(text, entry->length) != entry->hash)
+    else if (got != (ssize_t)entry->length || row_hash(text, entry->length) != entry->hash)
         error_write(error, "%s was changed during the run", dataset->path);
     else
         return text;
@@ -280,14 +245,12 @@ static const char *text_of(struct dataset *dataset, int64_t sample, struct error
 int dataset_read(struct dataset *dataset, int64_t sample, int32_t *tokens, int32_t *targets,
                  struct error *error)
 {
-    const struct entry *entry = entry_of(dataset, sample);
+    const struct entry *entry = &dataset->entries[sample];
     const char *text = text_of(dataset, sample, error), *kind;
     if (!text)
         return -1;
-    json_t *row = row_parse(text, entry->length);
-    int result = row_encode(row, dataset->chat, &dataset->options, &dataset->sample, &kind, error);
-    json_decref(row);
-    if (result < 0)
+    struct row row = {.text = text, .length = entry->length};
+    if (row_encode(&row, dataset->chat, &dataset->options, &dataset->sample, &kind, error) < 0)
         return error_prefix(error, "%s", dataset->path);
     size_t count = (size_t)entry->size.tokens;
     memcpy(tokens, dataset->sample.tokens.ids, count * sizeof *tokens);

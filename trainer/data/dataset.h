@@ -7,8 +7,10 @@
 struct dataset_options {
     const char *prompt_field; /* both or neither */
     const char *response_field;
-    int32_t seq_len;    /* longer samples lose their ends */
-    int32_t vocab_size; /* the model's: every id must be below it */
+    int32_t seq_len;          /* longer samples lose their ends */
+    int32_t vocab_size;       /* the model's: every id must be below it */
+    int threads;              /* for opening; 0 is 1 */
+    const volatile int *stop; /* makes opening fail soon; may be NULL */
 };
 
 struct dataset_summary {

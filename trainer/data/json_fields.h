@@ -7,17 +7,6 @@
 
 #define UTF8_BOM "\xef\xbb\xbf"
 
-/* json_loadb, but an integer past 64 bits, as in "model_max_length" or a column of hashes, turns
- * the numbers into reals and is no error. */
-static inline json_t *value_parse(const char *text, size_t length, size_t flags,
-                                  json_error_t *problem)
-{
-    json_t *value = json_loadb(text, length, flags, problem);
-    if (!value && json_error_code(problem) == json_error_numeric_overflow)
-        value = json_loadb(text, length, flags | JSON_DECODE_INT_AS_REAL, problem);
-    return value;
-}
-
 /* NULL for a null too: tables that are saved as JSON fill their empty cells with it. */
 static inline json_t *field_get(const json_t *object, const char *key)
 {

@@ -10,11 +10,13 @@ trainer_data_libdata_la_SOURCES = \
 	trainer/data/jinja.c trainer/data/jinja.h \
 	trainer/data/jinja_expression.c trainer/data/jinja_expression.h \
 	trainer/data/json_fields.h \
+	trainer/data/json_parse.c trainer/data/json_parse.h \
 	trainer/data/model_folder.c trainer/data/model_folder.h \
 	trainer/data/order.c trainer/data/order.h \
 	trainer/data/packer.c trainer/data/packer.h \
 	trainer/data/row.c trainer/data/row.h \
 	trainer/data/row_reader.c trainer/data/row_reader.h \
+	trainer/data/row_scan.c trainer/data/row_scan.h \
 	trainer/data/safetensors.c trainer/data/safetensors.h \
 	trainer/data/sample.c trainer/data/sample.h \
 	trainer/data/tokenizer.c trainer/data/tokenizer.h \
@@ -22,7 +24,7 @@ trainer_data_libdata_la_SOURCES = \
 	trainer/data/whitespace.c trainer/data/whitespace.h \
 	trainer/data/words.c trainer/data/words.h
 # Whoever links this adds base/libbase.la.
-trainer_data_libdata_la_LIBADD = $(JANSSON_LIBS) $(PCRE2_LIBS) $(XXHASH_LIBS)
+trainer_data_libdata_la_LIBADD = $(JANSSON_LIBS) $(PCRE2_LIBS) $(XXHASH_LIBS) -lpthread
 
 # Shows the tests in tests/data what the library makes of their input.
 noinst_PROGRAMS += tests/data/driver

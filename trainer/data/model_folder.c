@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/strv.h"
 #include "trainer/data/json_fields.h"
+#include "trainer/data/json_parse.h"
 
 enum { MAX_JSON_BYTES = 256 << 20, MAX_REF_BYTES = 256 };
 
@@ -130,14 +131,16 @@ bool model_folder_has(const char *folder, const char *name)
 static json_t *parse_object(const char *path, const struct buffer *text, struct error *error)
 {
     size_t skipped = text_starts_with(text->data, UTF8_BOM) ? strlen(UTF8_BOM) : 0;
-    json_error_t problem;
-    json_t *root = value_parse(text->data + skipped, text->length - skipped, 0, &problem);
-    if (json_is_object(root))
+    struct json_outcome outcome;
+    json_t *root = json_parse(text->data + skipped, text->length - skipped, 0, &outcome);
+    if (json_is_object(root) && !outcome.lost_string)
         return root;
-    if (root)
+    if (root && !outcome.lost_string)
         error_write(error, "%s does not hold a JSON object", path);
+    else if (outcome.line)
+        error_write(error, "%s:%d: %s", path, outcome.line, outcome.error.text);
     else
-        error_write(error, "%s:%d: not valid JSON: %s", path, problem.line, problem.text);
+        error_write(error, "%s: %s", path, outcome.error.text);
     json_decref(root);
     return NULL;
 }

@@ -15,12 +15,12 @@ struct script {
 
 static const char *type_of(const json_t *value)
 {
-    return !value                  ? "missing or null"
+    return !value                  ? "missing, null or NaN"
            : json_is_object(value) ? "an object"
            : json_is_array(value)  ? "a list"
            : json_is_string(value) ? "a string"
            : json_is_number(value) ? "a number"
-           : json_is_null(value)   ? "null"
+           : json_is_null(value)   ? "null or NaN"
                                    : "true or false";
 }
 
@@ -196,7 +196,7 @@ static int lacks_fields(const json_t *row, const char *complaint, const char *ad
     json_t *value;
     json_object_foreach ((json_t *)row, name, value)
         buffer_printf(&names, "%s\"%.40s\"%s", names.length ? ", " : "", name,
-                      json_is_null(value) ? " (null)" : "");
+                      json_is_null(value) ? " (null or NaN)" : "");
     error_write(error, "%s; it has %.500s%s", complaint, names.length ? names.data : "no fields",
                 advice);
     buffer_free(&names);
@@ -230,7 +230,6 @@ static int check_column(const json_t *row, const char *name, size_t count, struc
 static int encode_ids(const json_t *row, int32_t vocab_size, struct sample *sample,
                       struct error *error)
 {
-    static const char *const loss_masks[] = {"completion_mask", "assistant_masks"};
     static const char *const columns[] = {"input_ids", "labels", "attention_mask",
                                           "completion_mask", "assistant_masks"};
     const json_t *ids = field_get(row, "input_ids"), *labels = field_get(row, "labels");
@@ -239,6 +238,7 @@ static int encode_ids(const json_t *row, int32_t vocab_size, struct sample *samp
         if (check_column(row, columns[i], json_array_size(ids), error) < 0)
             return -1;
     sample_clear(sample);
+    const json_t *masks[] = {field_get(row, "completion_mask"), field_get(row, "assistant_masks")};
     for (size_t i = 0; i < json_array_size(ids); i++) {
         if (attended && !value_is_truthy(json_array_get(attended, i)))
             continue;
@@ -250,10 +250,8 @@ static int encode_ids(const json_t *row, int32_t vocab_size, struct sample *samp
             return error_set(error, "labels[%zu] is not %d or a whole number from 0 to %d", i,
                              NO_TARGET, vocab_size - 1);
         bool learned = true;
-        for (size_t m = 0; m < COUNT_OF(loss_masks); m++) {
-            const json_t *mask = field_get(row, loss_masks[m]);
-            learned &= !mask || value_is_truthy(json_array_get(mask, i));
-        }
+        for (size_t m = 0; m < COUNT_OF(masks); m++)
+            learned &= !masks[m] || value_is_truthy(json_array_get(masks[m], i));
         sample_add(sample, (int32_t)json_integer_value(id),
                    learned ? (int32_t)json_integer_value(label) : NO_TARGET);
     }
@@ -338,8 +336,8 @@ static int encode_conversation(enum kind kind, const json_t *row, struct chat *c
     return result;
 }
 
-int row_encode(const json_t *row, struct chat *chat, const struct dataset_options *options,
-               struct sample *sample, const char **kind_name, struct error *error)
+static int encode_value(const json_t *row, struct chat *chat, const struct dataset_options *options,
+                        struct sample *sample, const char **kind_name, struct error *error)
 {
     enum kind kind = kind_of(row, options);
     *kind_name = KIND_NAMES[kind];
@@ -348,4 +346,31 @@ int row_encode(const json_t *row, struct chat *chat, const struct dataset_option
     if (kind == TEXT)
         return encode_text(field_get(row, "text"), chat, sample, error);
     return encode_conversation(kind, row, chat, options, sample, error);
+}
+
+/* pandas' default form, its "split" and "table" forms, a dict of lists, and {"data": [...]}. */
+static bool is_whole_table(json_t *row)
+{
+    const char *name;
+    json_t *column;
+    bool only_columns = json_object_size(row);
+    json_object_foreach (row, name, column)
+        only_columns &= json_is_object(column) || json_is_string(json_array_get(column, 0));
+    return only_columns || json_is_array(json_object_get(row, "data"));
+}
+
+int row_encode(const struct row *row, struct chat *chat, const struct dataset_options *options,
+               struct sample *sample, const char **kind_name, struct error *error)
+{
+    struct json_outcome outcome;
+    json_t *value = row_parse(row, &outcome);
+    if (!value)
+        return error_set(error, "%s", outcome.error.text);
+    int result = encode_value(value, chat, options, sample, kind_name, error);
+    if (result < 0 && outcome.lost_string)
+        error_write(error, "%s, and so reads as true: %s", outcome.error.text, error->text);
+    else if (result < 0 && row->line == 1 && is_whole_table(value))
+        error_write(error, "%s. If this one object is your whole table, " ROW_ADVICE, error->text);
+    json_decref(value);
+    return result;
 }

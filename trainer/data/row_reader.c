@@ -2,16 +2,13 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "trainer/data/json_fields.h"
 
-enum {
-    READ_BYTES = 1 << 16,
-    /* Jansson gives up this near the end of its input when a character or escape is cut in two. */
-    CUT_MARGIN_BYTES = 16,
-    PARSE_FLAGS = JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL,
-};
+/* A row that lacks its end is explained from its first EXPLAINED_BYTES. */
+enum { READ_BYTES = 1 << 16, EXPLAINED_BYTES = 1 << 20 };
 
 static const struct {
     const char *magic;
@@ -21,8 +18,12 @@ static const struct {
     {"\xfe\xff", "UTF-16; save it as UTF-8"},
     {"\x1f\x8b", "compressed with gzip; unpack it first"},
     {"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
+    {"\xfd\x37zXZ", "compressed with xz; unpack it first"},
+    {"BZh", "compressed with bzip2; unpack it first"},
     {"PK\x03\x04", "a zip archive or a spreadsheet; export it as JSON Lines"},
     {"PAR1", "Parquet; export it as JSON Lines"},
+    {"ARROW1", "Arrow; export it as JSON Lines"},
+    {"\xff\xff\xff\xff", "Arrow; export it with Dataset.to_json"},
     {"version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"},
 };
 
@@ -86,48 +87,75 @@ static int fail_here(const struct row_reader *reader, const char *text, struct e
 static int start(struct row_reader *reader, struct error *error)
 {
     if (fill(reader, READ_BYTES, error) < 0)
-        return -1;
+        return errno == EISDIR
+                   ? error_set(error,
+                               "%s is a folder, and a language model needs one file of JSON Lines",
+                               reader->path)
+                   : -1;
     for (size_t i = 0; i < COUNT_OF(OTHER_FORMATS); i++)
         if (is_next(reader, OTHER_FORMATS[i].magic))
             return error_set(error, "%s is %s", reader->path, OTHER_FORMATS[i].advice);
-    if (pass_separators(reader, error) < 0)
-        return -1;
-    reader->place = is_next(reader, "[") ? ROWS_ARRAY : ROWS_LINES;
-    pass(reader, reader->place == ROWS_ARRAY);
+    if (available(reader) > 1 && memchr(unused(reader), '\0', 2))
+        return error_set(error, "%s is UTF-16 or not text; save it as UTF-8", reader->path);
+    reader->place = ROWS_LINES;
     return 0;
 }
 
-static int explain(const struct row_reader *reader, const json_error_t *problem,
-                   struct error *error)
+/* Arrays may follow each other, as they do when files are joined or written in batches. */
+static int pass_brackets(struct row_reader *reader, struct error *error)
 {
-    if (json_error_code(problem) == json_error_invalid_utf8)
-        error_write(error, "the row is not UTF-8; save the file as UTF-8");
-    else if (problem->line > 1)
-        error_write(error, "the row that starts here is not valid JSON: %s, on line %" PRId64,
-                    problem->text, reader->lines_passed + problem->line);
-    else
-        error_write(error, "not valid JSON: %s, at column %d", problem->text, problem->column);
-    return fail_here(reader, error->text, error);
+    while (pass_separators(reader, error) == 0) {
+        if (reader->place == ROWS_LINES && is_next(reader, "["))
+            reader->place = ROWS_ARRAY;
+        else if (reader->place == ROWS_ARRAY && is_next(reader, "]"))
+            reader->place = ROWS_LINES;
+        else
+            return 0;
+        pass(reader, 1);
+    }
+    return -1;
 }
 
-/* A row that runs past the window fails to parse, and is tried again with more. */
-static int parse_next(struct row_reader *reader, struct row *row, struct error *error)
+json_t *row_parse(const struct row *row, struct json_outcome *outcome)
+{
+    struct error *error = &outcome->error;
+    json_t *value =
+        json_parse(row->text, row->length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, outcome);
+    if (outcome->line > 1)
+        error_write(error, "the row that starts here is %s, on line %" PRId64, error->text,
+                    row->line + outcome->line - 1);
+    else if (outcome->line)
+        error_write(error, "%s, at column %d", error->text, outcome->column);
+    return value;
+}
+
+/* Most often a quote or a brace is missing near its start, and the parser can say where. */
+static int explain_endless(const struct row_reader *reader, struct row row, struct error *error)
+{
+    struct json_outcome outcome;
+    row.length = MIN(available(reader), EXPLAINED_BYTES);
+    json_decref(row_parse(&row, &outcome));
+    if (outcome.at_end && available(reader) >= ROW_MAX_BYTES)
+        error_write(&outcome.error, "the row is over the limit of %d MiB; " ROW_ADVICE,
+                    ROW_MAX_BYTES >> 20);
+    else if (outcome.at_end && available(reader) > row.length)
+        error_write(&outcome.error, "the row is not closed; was the file cut short?");
+    return fail_here(reader, outcome.error.text, error);
+}
+
+static int take_row(struct row_reader *reader, struct row *row, struct error *error)
 {
     for (;;) {
-        size_t length = available(reader) < ROW_MAX_BYTES ? available(reader) : ROW_MAX_BYTES;
-        json_error_t problem;
-        row->value = value_parse(unused(reader), length, PARSE_FLAGS, &problem);
-        row->length = (size_t)problem.position;
-        if (row->value)
-            return 0;
-        bool was_cut = row->length + CUT_MARGIN_BYTES >= length;
-        if (was_cut && length == ROW_MAX_BYTES) {
-            error_write(error, "the row is over the limit of %d MiB", ROW_MAX_BYTES >> 20);
-            return fail_here(reader, error->text, error);
+        size_t length = MIN(available(reader), ROW_MAX_BYTES);
+        *row = (struct row){unused(reader), json_object_length(unused(reader), length),
+                            reader->offset, reader->lines_passed + 1};
+        if (row->length) {
+            pass(reader, row->length);
+            return 1;
         }
-        if (!was_cut || reader->at_end)
-            return explain(reader, &problem, error);
-        if (fill(reader, 2 * length, error) < 0)
+        if (length == ROW_MAX_BYTES || reader->at_end)
+            return explain_endless(reader, *row, error);
+        if (fill(reader, MIN(2 * length, ROW_MAX_BYTES), error) < 0)
             return -1;
     }
 }
@@ -135,36 +163,19 @@ static int parse_next(struct row_reader *reader, struct row *row, struct error *
 int row_reader_next(struct row_reader *reader, struct row *row, struct error *error)
 {
     if ((reader->place == ROWS_START && start(reader, error) < 0) ||
-        pass_separators(reader, error) < 0)
+        pass_brackets(reader, error) < 0)
         return -1;
-    if (reader->place == ROWS_ARRAY && is_next(reader, "]")) {
-        reader->place = ROWS_AFTER_ARRAY;
-        pass(reader, 1);
-        return row_reader_next(reader, row, error);
-    }
     if (!available(reader))
         return reader->place == ROWS_ARRAY
                    ? fail_here(reader, "the array is not closed; was the file cut short?", error)
                    : 0;
-    if (reader->place == ROWS_AFTER_ARRAY)
-        return fail_here(reader, "there is more after the end of the array", error);
     if (!is_next(reader, "{"))
-        return fail_here(reader, "a row should be a JSON object, which starts with {", error);
-    if (parse_next(reader, row, error) < 0)
-        return -1;
-    row->text = unused(reader);
-    row->offset = reader->offset;
-    row->line = reader->lines_passed + 1;
-    pass(reader, row->length);
-    return 1;
+        return fail_here(reader, "a row should be a JSON object, which starts with {; " ROW_ADVICE,
+                         error);
+    return take_row(reader, row, error);
 }
 
 void row_reader_free(struct row_reader *reader)
 {
     buffer_free(&reader->window);
-}
-
-json_t *row_parse(const char *text, size_t length)
-{
-    return value_parse(text, length, PARSE_FLAGS, &(json_error_t){0});
 }

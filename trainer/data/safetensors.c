@@ -9,13 +9,13 @@
 
 #include "base/file.h"
 #include "base/reader.h"
-#include "base/strv.h"
 #include "trainer/data/json_fields.h"
+#include "trainer/data/json_parse.h"
 #include "trainer/data/model_folder.h"
 
 _Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN, "tensors are used as they are stored");
 
-enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, HEADER_ALIGNMENT = 8 };
+enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, MAX_SHARDS = 4096, HEADER_ALIGNMENT = 8 };
 
 static const char METADATA_KEY[] = "__metadata__";
 
@@ -87,16 +87,20 @@ static int parse_tensor(json_t *entry, struct reader data, struct stored_tensor 
 static int parse_shard(struct safetensors *file, struct shard *shard, struct error *error)
 {
     struct reader reader = reader_over(shard->map, shard->bytes);
-    size_t header_bytes = reader_limit(&reader, reader_u64(&reader), MAX_HEADER_BYTES);
+    size_t header_bytes = reader_limit(&reader, reader_u64(&reader), shard->bytes);
     const char *header = reader_bytes(&reader, header_bytes);
     if (reader.status != READER_OK && memcmp(shard->map, "version ", sizeof(uint64_t)) == 0)
         return error_set(error, "this is a Git LFS pointer, not the weights; run `git lfs pull`");
     if (reader.status != READER_OK)
         return error_set(error, "this is not a safetensors file, or it was cut short");
-    json_error_t problem;
-    shard->header = json_loadb(header, header_bytes, JSON_REJECT_DUPLICATES, &problem);
+    if (header_bytes > MAX_HEADER_BYTES)
+        return error_set(error, "its header is over the limit of %d bytes", MAX_HEADER_BYTES);
+    struct json_outcome outcome;
+    shard->header = json_parse(header, header_bytes, JSON_REJECT_DUPLICATES, &outcome);
+    if (!shard->header)
+        return error_set(error, "its header is not a JSON object: %s", outcome.error.text);
     if (!json_is_object(shard->header))
-        return error_set(error, "its header is not a JSON object: %s", problem.text);
+        return error_set(error, "its header is not a JSON object");
 
     file->tensors = xreallocarray(file->tensors, file->count + json_object_size(shard->header),
                                   sizeof *file->tensors);
@@ -166,21 +170,24 @@ struct safetensors *safetensors_open(const char *path, struct error *error)
 static int add_listed_shards(struct safetensors *file, const char *folder, json_t *weight_map,
                              struct error *error)
 {
-    struct strv seen = {0};
+    json_t *seen = json_object();
     int result = 0;
     const char *name;
     json_t *shard;
     json_object_foreach (weight_map, name, shard) {
-        char *path = xasprintf("%s/%s", folder, field_text(weight_map, name));
-        if (strv_contains(&seen, path)) {
-            free(path);
+        const char *shard_name = field_text(weight_map, name);
+        if (json_object_get(seen, shard_name))
             continue;
-        }
-        strv_take(&seen, path);
-        if ((result = add_shard(file, path, error)) < 0)
+        json_object_set_new(seen, shard_name, json_null());
+        char *path = xasprintf("%s/%s", folder, shard_name);
+        result = file->shard_count < MAX_SHARDS
+                     ? add_shard(file, path, error)
+                     : error_set(error, "%s: over the limit of %d shards", folder, MAX_SHARDS);
+        free(path);
+        if (result < 0)
             break;
     }
-    strv_free(&seen);
+    json_decref(seen);
     return result;
 }
 

@@ -10,7 +10,7 @@
 #include "trainer/data/words.h"
 
 /* Added tokens are looked for in two passes: those not marked "normalized", then the others. */
-enum { PASSES = 2 };
+enum { PASSES = 2, MAX_ADDED_BYTES = 1024 };
 
 struct added_token {
     char *text;
@@ -24,10 +24,13 @@ struct tokenizer {
     struct bpe *bpe;
     struct words *words;
     struct added_token *added;
+    struct added_token *sorted; /* the same, by text: speech models add tens of thousands */
     size_t added_count;
+    bool has_pass[PASSES];
     bool starts_added[PASSES][256];
     int32_t size;
     int32_t bos;
+    bool is_twin; /* and so owns only `bpe` and `words` */
 };
 
 static int load_added_token(struct tokenizer *tokenizer, const json_t *entry,
@@ -38,8 +41,8 @@ static int load_added_token(struct tokenizer *tokenizer, const json_t *entry,
     for (size_t i = 0; i < COUNT_OF(unsupported); i++)
         if (field_is_set(entry, unsupported[i]))
             return error_set(error, "%s is not supported", unsupported[i]);
-    if (!*text || tokenizer_added_id(tokenizer, text) >= 0)
-        return error_set(error, "it is empty or repeated");
+    if (!*text || strlen(text) > MAX_ADDED_BYTES)
+        return error_set(error, "it is empty, or over the limit of %d bytes", MAX_ADDED_BYTES);
     /* `tokenizers` counts the ids out like this, whatever the file says. */
     const json_t *known = json_object_get(vocabulary, text);
     int32_t id = known ? (int32_t)json_integer_value(known) : tokenizer->size++;
@@ -47,9 +50,26 @@ static int load_added_token(struct tokenizer *tokenizer, const json_t *entry,
         return error_set(error, "its id should be %d", id);
 
     int pass = field_is_set(entry, "normalized");
-    tokenizer->starts_added[pass][(uint8_t)*text] = true;
+    tokenizer->has_pass[pass] = tokenizer->starts_added[pass][(uint8_t)*text] = true;
     tokenizer->added[tokenizer->added_count++] =
         (struct added_token){xstrdup(text), strlen(text), id, pass, field_is_set(entry, "special")};
+    return 0;
+}
+
+static int compare_texts(const void *a, const void *b)
+{
+    return strcmp(((const struct added_token *)a)->text, ((const struct added_token *)b)->text);
+}
+
+static int sort_added_tokens(struct tokenizer *tokenizer, struct error *error)
+{
+    size_t count = tokenizer->added_count;
+    struct added_token *sorted = tokenizer->sorted = xcalloc(count, sizeof *sorted);
+    qsort(memcpy(sorted, tokenizer->added, count * sizeof *sorted), count, sizeof *sorted,
+          compare_texts);
+    for (size_t i = 1; i < count; i++)
+        if (compare_texts(&sorted[i - 1], &sorted[i]) == 0)
+            return error_set(error, "added token '%s': it is repeated", sorted[i].text);
     return 0;
 }
 
@@ -62,9 +82,9 @@ static int load_added_tokens(struct tokenizer *tokenizer, const json_t *root, st
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *entry = json_array_get(list, i);
         if (load_added_token(tokenizer, entry, vocabulary, error) < 0)
-            return error_prefix(error, "added token '%s'", field_text(entry, "content"));
+            return error_prefix(error, "added token '%.60s'", field_text(entry, "content"));
     }
-    return 0;
+    return sort_added_tokens(tokenizer, error);
 }
 
 static int load_template(struct tokenizer *tokenizer, const json_t *processor, struct error *error)
@@ -151,38 +171,72 @@ struct tokenizer *tokenizer_open(const char *folder, struct error *error)
     return tokenizer;
 }
 
+struct tokenizer *tokenizer_twin(const struct tokenizer *tokenizer)
+{
+    struct tokenizer *twin = xcalloc(1, sizeof *twin);
+    *twin = *tokenizer;
+    twin->is_twin = true;
+    twin->bpe = bpe_twin(tokenizer->bpe);
+    twin->words = words_twin(tokenizer->words);
+    return twin;
+}
+
 void tokenizer_close(struct tokenizer *tokenizer)
 {
     if (!tokenizer)
         return;
-    for (size_t i = 0; i < tokenizer->added_count; i++)
-        free(tokenizer->added[i].text);
-    free(tokenizer->added);
+    if (!tokenizer->is_twin) {
+        for (size_t i = 0; i < tokenizer->added_count; i++)
+            free(tokenizer->added[i].text);
+        free(tokenizer->added);
+        free(tokenizer->sorted);
+    }
     words_destroy(tokenizer->words);
     bpe_destroy(tokenizer->bpe);
     free(tokenizer);
+}
+
+/* Of sorted tokens that agree before `depth`, the first whose byte there is `byte` or more. */
+static const struct added_token *first_from(const struct added_token *low,
+                                            const struct added_token *high, size_t depth, int byte)
+{
+    while (low < high) {
+        const struct added_token *middle = low + (high - low) / 2;
+        if ((uint8_t)middle->text[depth] < byte)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static const struct added_token *longest_at(const struct tokenizer *tokenizer, int pass,
+                                            const char *text, size_t length)
+{
+    const struct added_token *low = tokenizer->sorted, *high = low + tokenizer->added_count;
+    const struct added_token *longest = NULL;
+    for (size_t depth = 0; depth < length && text[depth] && low < high; depth++) {
+        low = first_from(low, high, depth, (uint8_t)text[depth]);
+        high = first_from(low, high, depth, (uint8_t)text[depth] + 1);
+        if (low < high && low->length == depth + 1 && low->pass == pass)
+            longest = low;
+    }
+    return longest;
 }
 
 /* The leftmost and then longest added token in text[*at..end), which `*at` moves to; or NULL. */
 static const struct added_token *find_added(const struct tokenizer *tokenizer, int pass,
                                             const char *text, size_t *at, size_t end)
 {
+    if (!tokenizer->has_pass[pass])
+        return NULL;
     for (size_t start = *at; start < end; start++) {
         if (!tokenizer->starts_added[pass][(uint8_t)text[start]])
             continue;
-        const struct added_token *longest = NULL;
-        for (size_t i = 0; i < tokenizer->added_count; i++) {
-            const struct added_token *added = &tokenizer->added[i];
-            size_t last = added->length - 1;
-            if (added->pass == pass && last < end - start &&
-                added->text[last] == text[start + last] &&
-                memcmp(added->text, text + start, last) == 0 &&
-                (!longest || added->length > longest->length))
-                longest = added;
-        }
-        if (longest) {
+        const struct added_token *added = longest_at(tokenizer, pass, text + start, end - start);
+        if (added) {
             *at = start;
-            return longest;
+            return added;
         }
     }
     return NULL;
@@ -202,6 +256,10 @@ static int encode_words(const struct encoding *job, size_t start, size_t end)
         size_t word = start + at;
         if (words_next(job->tokenizer->words, job->text + start, end - start, &at, job->error) < 0)
             return -1;
+        if (start + at - word > TOKENIZER_MAX_WORD_BYTES)
+            return error_set(job->error,
+                             "a word, or a run of spaces or symbols, is over the limit of %d MiB",
+                             TOKENIZER_MAX_WORD_BYTES >> 20);
         bpe_encode(job->tokenizer->bpe, job->text, word, start + at, job->out);
     }
     return 0;
@@ -249,10 +307,10 @@ int32_t tokenizer_size(const struct tokenizer *tokenizer)
 
 int32_t tokenizer_added_id(const struct tokenizer *tokenizer, const char *spelling)
 {
-    for (size_t i = 0; i < tokenizer->added_count; i++)
-        if (strcmp(tokenizer->added[i].text, spelling) == 0)
-            return tokenizer->added[i].id;
-    return -1;
+    const struct added_token *added =
+        bsearch(&(struct added_token){.text = (char *)spelling}, tokenizer->sorted,
+                tokenizer->added_count, sizeof *added, compare_texts);
+    return added ? added->id : -1;
 }
 
 int32_t tokenizer_bos(const struct tokenizer *tokenizer)

@@ -1,5 +1,5 @@
 /* Byte-level BPE from a tokenizer.json, of the Llama 3 and SmolLM2 kinds. Anything else that the
- * file asks for is refused by name. A tokenizer keeps a cache, so it serves one thread at a time.
+ * file asks for is refused by name. A tokenizer keeps a cache, so each thread needs its own twin.
  */
 #pragma once
 
@@ -11,7 +11,8 @@
 #include "trainer/data/fingerprint.h"
 #include "trainer/data/tokens.h"
 
-enum { TOKENIZER_MAX_TEXT_BYTES = 1 << 28 };
+/* Merging a word takes 32 bytes for each of its own, in each thread. */
+enum { TOKENIZER_MAX_TEXT_BYTES = 1 << 28, TOKENIZER_MAX_WORD_BYTES = 4 << 20 };
 
 /* What becomes of a special token's spelling, such as <|im_end|>, in the text. */
 enum specials { SPECIALS_AS_TEXT, SPECIALS_AS_TOKENS };
@@ -21,6 +22,8 @@ struct tokenizer;
 /* Reads FOLDER/tokenizer.json. */
 struct tokenizer *tokenizer_open(const char *folder, struct error *error);
 struct tokenizer *tokenizer_from_json(const json_t *root, struct error *error);
+/* The original must outlive it. */
+struct tokenizer *tokenizer_twin(const struct tokenizer *tokenizer);
 void tokenizer_close(struct tokenizer *tokenizer);
 
 /* Appends the tokens of text[start..end), which must be UTF-8, with ends counted from `text`. Adds

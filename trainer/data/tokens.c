@@ -13,13 +13,6 @@ void tokens_reserve(struct tokens *tokens, size_t extra)
     tokens->ends = xreallocarray(tokens->ends, tokens->capacity, sizeof *tokens->ends);
 }
 
-void tokens_add(struct tokens *tokens, int32_t id, size_t end)
-{
-    tokens_reserve(tokens, 1);
-    tokens->ids[tokens->count] = id;
-    tokens->ends[tokens->count++] = (uint32_t)end;
-}
-
 void tokens_free(struct tokens *tokens)
 {
     free(tokens->ids);

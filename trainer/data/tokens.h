@@ -13,5 +13,12 @@ struct tokens {
 
 /* Room for `extra` more. */
 void tokens_reserve(struct tokens *tokens, size_t extra);
-void tokens_add(struct tokens *tokens, int32_t id, size_t end);
 void tokens_free(struct tokens *tokens);
+
+static inline void tokens_add(struct tokens *tokens, int32_t id, size_t end)
+{
+    if (tokens->count == tokens->capacity)
+        tokens_reserve(tokens, 1);
+    tokens->ids[tokens->count] = id;
+    tokens->ends[tokens->count++] = (uint32_t)end;
+}

@@ -56,6 +56,7 @@ struct words {
     pcre2_code *code;
     pcre2_match_data *match;
     pcre2_match_context *context;
+    bool is_twin; /* and so owns only `match` */
 };
 
 /* What the step before ByteLevel and ByteLevel's own expression come to together, or NULL. */
@@ -137,13 +138,25 @@ struct words *words_from_json(const json_t *pre_tokenizer, struct error *error)
     return words;
 }
 
+struct words *words_twin(const struct words *words)
+{
+    struct words *twin = xcalloc(1, sizeof *twin);
+    *twin = *words;
+    twin->is_twin = true;
+    if (!(twin->match = pcre2_match_data_create(1, NULL)))
+        abort();
+    return twin;
+}
+
 void words_destroy(struct words *words)
 {
     if (!words)
         return;
-    pcre2_match_context_free(words->context);
+    if (!words->is_twin) {
+        pcre2_match_context_free(words->context);
+        pcre2_code_free(words->code);
+    }
     pcre2_match_data_free(words->match);
-    pcre2_code_free(words->code);
     free(words);
 }
 
@@ -152,9 +165,46 @@ const char *words_pattern(const struct words *words)
     return words->pattern;
 }
 
+static bool is_letter(char c)
+{
+    return (c | 0x20) >= 'a' && (c | 0x20) <= 'z';
+}
+
+static bool is_digit(char c)
+{
+    return c >= '0' && c <= '9';
+}
+
+static bool is_symbol(char c)
+{
+    return c > ' ' && c < 0x7f && !is_letter(c) && !is_digit(c);
+}
+
+/* Most words are ASCII of a few forms that need no call to PCRE2: after any one space, letters, or
+ * symbols before a space or a digit. Returns the word's end, or `start` for any other. */
+static size_t common_word_end(const struct words *words, const char *text, size_t length,
+                              size_t start)
+{
+    if (words->pattern == DIGITS_THEN_GPT2 && is_digit(text[start]))
+        return start + 1;
+    size_t first = start + (text[start] == ' '), at = first;
+    while (at < length && is_letter(text[at]))
+        at++;
+    if (at > first)
+        return at == length || !(text[at] & 0x80) ? at : start;
+    while (at < length && is_symbol(text[at]))
+        at++;
+    return at > first && (at == length || text[at] == ' ' || is_digit(text[at])) ? at : start;
+}
+
 int words_next(struct words *words, const char *text, size_t length, size_t *at,
                struct error *error)
 {
+    size_t end = *at ? common_word_end(words, text, length, *at) : 0;
+    if (end > *at) {
+        *at = end;
+        return 0;
+    }
     int result = pcre2_match(words->code, (PCRE2_SPTR)text, length, *at,
                              *at ? PCRE2_NO_UTF_CHECK : 0, words->match, words->context);
     if (result < 0)

@@ -9,6 +9,8 @@
 struct words;
 
 struct words *words_from_json(const json_t *pre_tokenizer, struct error *error);
+/* For another thread. The original must outlive it. */
+struct words *words_twin(const struct words *words);
 void words_destroy(struct words *words);
 
 /* The regular expression that says it all. */

@@ -27,6 +27,7 @@ struct model_request {
     const struct options *options; /* outlives the model */
     struct device *device;
     struct lora lora;
+    int threads;              /* for reading data */
     const volatile int *stop; /* makes a long call fail soon */
 };
 

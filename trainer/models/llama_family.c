@@ -67,6 +67,7 @@ static struct model *open_model(const struct model_request *request, struct erro
 {
     struct llama_model *self = xcalloc(1, sizeof *self);
     self->options = request->options;
+    self->threads = request->threads;
     self->llama = (struct llama){.device = request->device, .stop = request->stop};
     if (open_parts(self, request, error) < 0) {
         close_model(&self->model);
@@ -103,6 +104,8 @@ static struct dataset *open_dataset(struct llama_model *self, const char *path, 
         .response_field = options->response_field,
         .seq_len = options->seq_len == UNSET ? limit : (int32_t)options->seq_len,
         .vocab_size = self->llama.config.vocabulary,
+        .threads = self->threads,
+        .stop = self->llama.stop,
     };
     return dataset_open(path, self->chat, &reading, error);
 }

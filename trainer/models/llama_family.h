@@ -7,6 +7,7 @@
 struct llama_model {
     struct model model;
     const struct options *options;
+    int threads;
     struct llama llama;
     struct weights weights;
     struct tokenizer *tokenizer;

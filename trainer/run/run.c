@@ -32,7 +32,10 @@ static int choose_lora(struct run *run, struct lora *lora, struct error *error)
 static int open_model(struct run *run, const char *folder, struct error *error)
 {
     const struct options *options = run->options;
-    struct model_request request = {.folder = folder, .options = options, .stop = &run->job->stop};
+    struct model_request request = {.folder = folder,
+                                    .options = options,
+                                    .threads = job_threads(run->job),
+                                    .stop = &run->job->stop};
     if (!(run->family = family_of(folder, error)) || choose_lora(run, &request.lora, error) < 0 ||
         !(request.device = run->device = device_open(run->job, options->precision, error)))
         return -1;
