@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libssh/callbacks.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
@@ -50,9 +51,12 @@ static struct pollfd socket_interest(ssh_session session)
     return (struct pollfd){ssh_get_fd(session), POLLIN | (sending ? POLLOUT : 0), 0};
 }
 
+/* Until a command runs, sshd leaves Nagle's algorithm on, and holds the second of two small packets
+ * until the first is acknowledged. Our kernel would take 40 ms over that. */
 bool relay_wait(ssh_session session)
 {
     struct pollfd socket = socket_interest(session);
+    setsockopt(socket.fd, IPPROTO_TCP, TCP_QUICKACK, &(int){1}, sizeof(int));
     return !is_gone(session) && (poll(&socket, 1, -1) > 0 || errno == EINTR);
 }
 
