@@ -48,6 +48,7 @@ include completion/local.mk
 include man/local.mk
 include tests/sim/local.mk
 include tests/fuzz/local.mk
+include tests/bench/local.mk
 
 if HAVE_CMOCKA
 check_PROGRAMS = $(unit_tests)

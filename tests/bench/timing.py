@@ -8,6 +8,9 @@ import time
 
 
 def seconds(command, **options):
+    """A command may be a function that prepares, untimed, and returns the words to run."""
+    if callable(command):
+        command = command()
     start = time.perf_counter()
     quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     result = subprocess.run(command, **quiet, **options)

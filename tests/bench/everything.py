@@ -1,0 +1,53 @@
+"""Runs the benchmarks that have a peer, and prints their rows as one table, worst ratio first.
+
+Exits with 1 if a script fails. A missed target is marked, since it is a result and not a fault.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+NEEDS_A_GPU = {"train_gpu"}
+
+
+def comparisons():
+    scripts = [path for path in sorted(HERE.glob("*.py")) if path.stem not in NEEDS_A_GPU]
+    importers = [path for path in scripts if path != Path(__file__)]
+    return [path.stem for path in importers if imports_report(path.read_text())]
+
+
+def imports_report(source):
+    return any(line.startswith("from timing ") and "report" in line for line in source.split("\n"))
+
+
+def succeeds(name, rows):
+    print(f"\n== {name}", flush=True)
+    start = time.monotonic()
+    env = {**os.environ, "DD_BENCH_ROWS": rows}
+    status = subprocess.run([sys.executable, HERE / f"{name}.py"], env=env).returncode
+    print(f"({time.monotonic() - start:.0f} s)")
+    return status == 0
+
+
+def print_table(rows):
+    print("\n| | Ours | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    for row in sorted(rows, key=lambda row: row["ratio"]):
+        ratio, target = row["ratio"], row["target"]
+        verdict = f"{target:g}×{', missed' if ratio < target else ''}" if target else ""
+        print("", *row["cells"], f"{ratio:.3g}×", verdict, "", sep=" | ")
+
+
+def main(names):
+    with tempfile.NamedTemporaryFile("r") as rows:
+        failed = [name for name in names or comparisons() if not succeeds(name, rows.name)]
+        print_table(map(json.loads, rows))
+    return f"failed: {', '.join(failed)}" if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,86 @@
+"""--sync and --pull with a launch of `true`, beside one rsync for each host at once. Needs root."""
+
+import random
+import shutil
+import sys
+
+from timing import report
+from workstation import ROUND_TRIP_MS, far_away, timed
+
+from harness import Cluster
+
+HOSTS = 4
+REPEATS = 3
+# Files, and the bytes of the largest.
+TREES = {
+    "300 source files": (300, 20_000),
+    "10,000 source files": (10_000, 10_000),
+    "400 MB in 8 files": (8, 100_000_000),
+}
+
+
+def write_tree(folder, count, most_bytes):
+    generator = random.Random(count)
+    for number in range(count):
+        path = folder / f"part{number // 40}" / f"file{number}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(generator.randbytes(most_bytes * (2 * number + 1) // (2 * count)))
+
+
+def after_removing(paths, command):
+    def prepared():
+        for path in paths:
+            shutil.rmtree(path, ignore_errors=True)
+        return command
+
+    return prepared
+
+
+def compare_sync(cluster, what):
+    nodes = " ".join(cluster.nodes)
+    ours = ["ddlaunch", "-w", f"node[1-{HOSTS}]", "--sync", "true"]
+    peer = ["sh", "-c", f"printf '%s\\n' {nodes} | xargs -P0 -I@ rsync -a --delete ./ @:copy"]
+    homes = [cluster.home(node) for node in cluster.nodes]
+    afresh = [
+        after_removing([home / ".ddlaunch" for home in homes], ours),
+        after_removing([home / "copy" for home in homes], peer),
+    ]
+
+    def after_an_edit(command):
+        def prepared():
+            with open(cluster.workdir / "train.py", "a") as script:
+                script.write("pass\n")
+            return command
+
+        return prepared
+
+    for when, commands in ("first", afresh), ("after an edit", map(after_an_edit, [ours, peer])):
+        mine, theirs = timed(cluster, commands, REPEATS)
+        report(f"`--sync` of {what}, {when}", mine, "rsync", theirs, "s")
+
+
+def compare_pull(cluster, what, tree):
+    write_tree(cluster.home("node1") / "results", *tree)
+    ours = ["ddlaunch", "-w", "node1", "--workdir", "/root", "--pull", "results", "true"]
+    peer = ["sh", "-c", "ssh node1 true && rsync -a node1:results ."]
+    here = [cluster.workdir / "results", cluster.workdir / ".ddlaunch"]
+    mine, theirs = timed(cluster, [after_removing(here, each) for each in (ours, peer)], REPEATS)
+    report(f"`--pull` of {what}", mine, "ssh + rsync", theirs, "s")
+    shutil.rmtree(cluster.home("node1") / "results")
+
+
+def main(names):
+    with Cluster(HOSTS) as cluster:
+        for number, what in enumerate(names):
+            cluster.new_workdir()
+            write_tree(cluster.workdir, *TREES[what])
+            compare_sync(cluster, f"{what} to {HOSTS} hosts")
+            if number == 0:
+                with far_away(cluster):
+                    compare_sync(cluster, f"{what} to {HOSTS} hosts {ROUND_TRIP_MS} ms away")
+            cluster.new_workdir()
+            compare_pull(cluster, what, TREES[what])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or TREES)
