@@ -202,9 +202,9 @@ def test_the_library_exports_just_what_its_header_declares():
     assert set(symbols) == {name for name in declared if not name.endswith("_fn")}
 
 
-def test_the_documented_program_builds_through_pkg_config_and_trains():
+def test_the_example_program_builds_through_pkg_config_and_trains():
     page = Path(os.environ["DD_SOURCE"], "docs/library.md").read_text()
-    Path("tune.c").write_text(re.search("```c\n(.*?)```", page, re.DOTALL)[1])
+    shutil.copy(prefix() / "share/doc/ddlaunch/examples/tune.c", ".")
     env = {**os.environ, "PKG_CONFIG_PATH": str(prefix() / "lib/pkgconfig")}
     compile_it = re.search("^cc .*", page, re.MULTILINE)[0]
     run("sh", "-c", f"{compile_it} -std=c99 -Wall -Wextra -Werror", env=env)
