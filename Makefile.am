@@ -62,7 +62,7 @@ nobase_doc_DATA = README.md CHANGELOG.md \
 dist-hook:
 	cd $(srcdir) && if test -e .git; then git ls-files; else cat MANIFEST; fi >$(abspath $(distdir))/MANIFEST
 	chmod -R u+w $(distdir)
-	cd $(srcdir) && xargs -d '\n' cp -p --parents -t $(abspath $(distdir)) <$(abspath $(distdir))/MANIFEST
+	cd $(srcdir) && xargs -d '\n' -n 1 cp -p --parents -t $(abspath $(distdir)) <$(abspath $(distdir))/MANIFEST
 
 .PHONY: print-tidy-flags
 print-tidy-flags:
