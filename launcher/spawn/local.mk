@@ -14,6 +14,7 @@ launcher_spawn_libspawn_la_SOURCES = \
 	launcher/spawn/config_file.c launcher/spawn/config_file.h \
 	launcher/spawn/deadline.c launcher/spawn/deadline.h \
 	launcher/spawn/direct.c launcher/spawn/direct.h \
+	launcher/spawn/hop.c launcher/spawn/hop.h \
 	launcher/spawn/known_hosts.c launcher/spawn/known_hosts.h \
 	launcher/spawn/openssh.c launcher/spawn/openssh.h \
 	launcher/spawn/pattern.c launcher/spawn/pattern.h \

@@ -12,7 +12,8 @@
 void openssh_argv(const struct openssh_call *call, struct strv *argv)
 {
     const struct destination *destination = call->destination;
-    strv_add_all(argv, (char *[]){"ssh", "-E", (char *)call->log_path, NULL});
+    strv_add_all(argv,
+                 (char *[]){"ssh", call->log_path ? "-E" : NULL, (char *)call->log_path, NULL});
     if (!call->replace_defaults)
         strv_add_all(argv, (char *[]){"-a", "-x", "-T", "-oRemoteCommand=none", NULL});
     /* Of two -o the first wins, and of two flags the last. */
@@ -27,7 +28,8 @@ void openssh_argv(const struct openssh_call *call, struct strv *argv)
     strv_add(argv, "--");
     if (destination->host)
         strv_add(argv, destination->host);
-    strv_add(argv, call->command);
+    if (call->command)
+        strv_add(argv, call->command);
 }
 
 bool openssh_is_stock_or_absent(void)
@@ -43,6 +45,7 @@ bool openssh_is_stock_or_absent(void)
 bool openssh_says_dropped(const char *text)
 {
     return strstr(text, "_exchange_identification: ") ||
+           (strstr(text, "banner exchange: ") && strstr(text, ": Broken pipe")) ||
            text_starts_with(text, "Connection closed by ") ||
            strstr(text, "\nConnection closed by ");
 }

@@ -8,10 +8,10 @@
 
 struct openssh_call {
     const struct destination *destination;
-    const char *command;
+    const char *command;        /* or NULL */
     char *const *arguments;     /* the user's, which win over ours; or NULL */
     bool replace_defaults;      /* nothing is then kept from being forwarded */
-    const char *log_path;       /* for ssh's own messages, apart from the command's */
+    const char *log_path;       /* for ssh's own messages, apart from the command's; or NULL */
     int64_t connect_timeout_ms; /* 0: none */
 };
 

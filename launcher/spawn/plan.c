@@ -351,3 +351,50 @@ void plan_free(struct plan *plan)
     free(plan->ciphers);
     *plan = (struct plan){0};
 }
+
+struct search {
+    struct reading reading;
+    const char *keyword, *value;
+};
+
+/* `applies` is as block_matches gives it. True once the search is over. */
+static bool search_setting(struct search *search, const struct directive *directive, int applies)
+{
+    const char *keyword = directive->keyword;
+    bool is_sure = applies > 0 && !directive->unclear;
+    if (strcmp(keyword, "hostname") == 0 || strcmp(keyword, "user") == 0) /* Match looks at them */
+        return !values_of(&search->reading, keyword) &&
+               !(is_sure && take_setting(&search->reading, directive));
+    if (strcmp(keyword, search->keyword) != 0)
+        return strcmp(keyword, "proxycommand") == 0 && strcmp(search->keyword, "proxyjump") == 0;
+    search->value = is_sure ? directive->arguments.items[0] : NULL;
+    return true;
+}
+
+static bool search_file(struct search *search, const struct config_file *file, int wanted)
+{
+    int applies = wanted;
+    bool is_over = false;
+    for (size_t i = 0; i < file->count && !is_over; i++) {
+        const struct directive *directive = &file->directives[i];
+        const char *keyword = directive->keyword;
+        if (strcmp(keyword, "host") == 0 || strcmp(keyword, "match") == 0) {
+            int matches = directive->unclear ? -1 : block_matches(&search->reading, directive);
+            applies = matches > 0 ? wanted : matches;
+        } else if (applies && strcmp(keyword, "include") == 0) {
+            is_over = directive->unclear;
+            for (size_t k = 0; k < directive->include_count && !is_over; k++)
+                is_over = search_file(search, &directive->include[k], applies);
+        } else if (applies) {
+            is_over = search_setting(search, directive, applies);
+        }
+    }
+    return is_over;
+}
+
+const char *plan_look_up(const struct config_file *config, const struct local_user *local,
+                         const struct destination *destination, const char *keyword)
+{
+    struct search search = {{.local = local, .destination = destination}, keyword, NULL};
+    return search_file(&search, config, 1) ? search.value : "none";
+}

@@ -37,3 +37,8 @@ struct plan {
 int plan_make(struct plan *plan, const struct config_file *config, const struct local_user *local,
               const struct destination *destination, struct error *why_not);
 void plan_free(struct plan *plan);
+
+/* The host's value of one setting, whatever else applies to it: "none" if it has none, and NULL
+ * where only ssh can tell. A ProxyCommand counts as a ProxyJump that only ssh can tell. */
+const char *plan_look_up(const struct config_file *config, const struct local_user *local,
+                         const struct destination *destination, const char *keyword);

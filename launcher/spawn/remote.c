@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "launcher/spawn/deadline.h"
 #include "launcher/spawn/direct.h"
+#include "launcher/spawn/hop.h"
 #include "launcher/spawn/openssh.h"
 #include "launcher/spawn/piped.h"
 #include "launcher/spawn/tail.h"
@@ -17,11 +18,14 @@
 /* A jump host takes longer to let a larger crowd through, so each few remotes add a try. */
 enum { TRY_LIMIT = 12, REMOTES_PER_EXTRA_TRY = 8, FIRST_PAUSE_MS = 50, DOUBLING_LIMIT = 5 };
 
+enum { HOP_POLL_MS = 10 };
+
 struct remote_setup {
     struct children *children;
     const struct prompts *prompts;
     struct local_user local;
     struct config_file config;
+    struct hops hops;
     bool libssh_allowed;
     bool openssh_allowed;
     int remote_count;
@@ -36,6 +40,9 @@ struct remote {
     struct deadline *login;
     char *needs_openssh; /* the reason; NULL while libssh may serve */
     int drops;
+    struct hop
+        *hop; /* for one try: a later one has its own, and so ssh's own words for a failure */
+    bool has_sought_hop;
 
     /* Of the present try. */
     struct piped *child;
@@ -73,6 +80,7 @@ struct remote_setup *remote_setup_create(struct children *children, const struct
         setup->local = (struct local_user){xstrdup(user->pw_name), xstrdup(user->pw_dir)};
         config_file_read_defaults(&setup->config, setup->local.home);
     }
+    setup->hops = (struct hops){children, prompts, &setup->config, &setup->local, {NULL}};
     return setup;
 }
 
@@ -80,6 +88,7 @@ void remote_setup_destroy(struct remote_setup *setup)
 {
     if (!setup)
         return;
+    hops_free(&setup->hops);
     config_file_free(&setup->config);
     free(setup->local.name);
     free(setup->local.home);
@@ -91,6 +100,12 @@ static void stop_child(struct remote *remote)
     piped_destroy(remote->child);
     remote->child = NULL;
     deadline_set(remote->login, 0);
+}
+
+static void leave_hop(struct remote *remote, bool has_failed)
+{
+    hop_leave(remote->hop, has_failed);
+    remote->hop = NULL;
 }
 
 static void finish(struct remote *remote, struct remote_outcome outcome)
@@ -148,6 +163,8 @@ static void openssh_exited(struct remote *remote, int exit_code)
 {
     const char *log = buffer_text(&remote->report);
     bool prompted = prompts_open_ms(remote->setup->prompts) > remote->prompt_ms_before;
+    /* The master may not know that its connection is dead, as after a laptop's sleep. */
+    leave_hop(remote, openssh_timed_out_at_proxy(log));
     if (exit_code != REMOTE_FAILED_CODE) {
         finish(remote, (struct remote_outcome){.end = REMOTE_EXITED, .exit_code = exit_code});
     } else if (may_try_again(remote) && prompted && openssh_timed_out_at_proxy(log)) {
@@ -222,10 +239,11 @@ static int start_openssh(struct remote *remote, struct error *error)
         return error_set(error, "DDLAUNCH_SSH is libssh, which cannot serve %s",
                          remote->needs_openssh);
     char *log_path = piped_report_path(remote->child);
+    char *through_hop[] = {remote->hop ? hop_option(remote->hop) : NULL, NULL};
     struct strv argv = {0}, env = {0};
     openssh_argv(&(struct openssh_call){&request->destination, request->command,
-                                        request->ssh_arguments, request->replace_ssh_defaults,
-                                        log_path,
+                                        remote->hop ? through_hop : request->ssh_arguments,
+                                        request->replace_ssh_defaults, log_path,
                                         request->converses ? 0 : request->connect_timeout_ms},
                  &argv);
     strv_add_all(&env, environ);
@@ -235,6 +253,7 @@ static int start_openssh(struct remote *remote, struct error *error)
         error_write_prefix(error, "OpenSSH is needed for %s", remote->needs_openssh);
     strv_free(&argv);
     strv_free(&env);
+    free(through_hop[0]);
     free(log_path);
     return result;
 }
@@ -273,11 +292,51 @@ static int start_child(struct remote *remote, struct error *error)
     return result;
 }
 
+static void seek_hop(struct remote *remote)
+{
+    const struct remote_request *request = &remote->request;
+    struct remote_setup *setup = remote->setup;
+    remote->has_sought_hop = true;
+    if (!request->runner && !remote->needs_openssh && setup->openssh_allowed &&
+        (remote->hop = hop_join(&setup->hops, &request->destination)))
+        deadline_set(remote->login, request->connect_timeout_ms);
+}
+
+/* True if the try must wait for the login to the jump host. */
+static bool awaits_hop(struct remote *remote)
+{
+    if (!remote->has_sought_hop)
+        seek_hop(remote);
+    if (!remote->hop)
+        return false;
+    enum hop_state state = hop_state(remote->hop);
+    if (state == HOP_LOGGING_IN) {
+        struct timeval pause = clock_timeval(HOP_POLL_MS);
+        evtimer_add(remote->next_try, &pause);
+        return true;
+    }
+    deadline_set(remote->login, 0);
+    if (state == HOP_CLOSED) {
+        leave_hop(remote, true);
+        return false;
+    }
+    char *words = hop_take_words(remote->hop);
+    bool has_words = *words;
+    if (has_words) { /* the handler may destroy the remote, so the try comes afterwards */
+        try_after(remote, 0);
+        remote->handlers->output(remote->context, true, words, strlen(words));
+    }
+    free(words);
+    return has_words;
+}
+
 static void next_try_cb(evutil_socket_t fd, short what, void *context)
 {
     (void)fd, (void)what;
     struct remote *remote = context;
     struct error error;
+    if (awaits_hop(remote))
+        return;
     buffer_truncate(&remote->report, 0);
     buffer_truncate(&remote->errors, 0);
     remote->prompt_ms_before = prompts_open_ms(remote->setup->prompts);
@@ -297,6 +356,8 @@ static void login_expired_cb(void *context)
         xasprintf("no login within %g s%s%s", (double)remote->request.connect_timeout_ms / 1000,
                   *words ? ": " : "", words);
     free(words);
+    leave_hop(remote, true);
+    evtimer_del(remote->next_try);
     fail(remote, why, false);
 }
 
@@ -331,6 +392,7 @@ void remote_destroy(struct remote *remote)
     if (!remote)
         return;
     piped_destroy(remote->child);
+    leave_hop(remote, false);
     remote->setup->remote_count--;
     event_free(remote->next_try);
     deadline_destroy(remote->login);

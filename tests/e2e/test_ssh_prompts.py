@@ -47,7 +47,7 @@ def test_time_at_a_prompt_is_not_counted(lab):
 
 
 def test_a_jump_host_that_asks_for_longer_than_ssh_waits_asks_again(lab):
-    lock_key(lab, "Host node2\nProxyJump node1\n")
+    lock_key(lab, "Host node2\nProxyCommand ssh -W %h:%p node1\n")
     terminal = lab.terminal("ddsh", "-t", "2", "-w", "node2", "true")
     terminal.expect(PASSPHRASE, 2)
     terminal.type("open sesame\n")

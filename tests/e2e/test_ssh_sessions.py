@@ -18,7 +18,7 @@ def test_logins_dropped_by_maxstartups_are_retried_and_run_once(lab, way):
     lab.know_everywhere()
     route = f"HostName node2\nProxyJump node1:{port}" if way == "jump" else f"Port {port}"
     lab.configure(f"KexAlgorithms curve25519-sha256\nHost a*\n{route}\nHostName node1\n")
-    env = environment(DDLAUNCH_SSH="" if way == "jump" else way)
+    env = environment(DDLAUNCH_SSH="system" if way == "jump" else way)  # which shares no hop
     lab.run("ddsh", "-t", "60", "-w", "a[10-21]", f"echo %h >>{lab.dir}/ran", env=env)
     assert sorted((lab.dir / "ran").read_text().split()) == [f"a{k}" for k in range(10, 22)]
     assert "MaxStartups" in (lab.dir / f"sshd-{port}.log").read_text()
