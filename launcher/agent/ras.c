@@ -67,16 +67,21 @@ static void read_communicator(const struct node_info *node, json_t *communicator
     }
 }
 
+void ras_parse(const char *text, const struct node_info *node, struct buffer *found)
+{
+    const char *start = strchr(text, '{');
+    json_t *answer = start ? json_loads(start, JSON_DISABLE_EOF_CHECK, NULL) : NULL, *communicator;
+    size_t at;
+    json_array_foreach (json_object_get(answer, "communicators"), at, communicator)
+        read_communicator(node, communicator, found);
+    json_decref(answer);
+}
+
 static void finish_cb(void *context)
 {
     struct ras_query *query = context;
-    const char *start = strchr(buffer_text(&query->answer), '{');
-    json_t *answer = start ? json_loads(start, JSON_DISABLE_EOF_CHECK, NULL) : NULL, *communicator;
     struct buffer found = {0};
-    size_t at;
-    json_array_foreach (json_object_get(answer, "communicators"), at, communicator)
-        read_communicator(query->node, communicator, &found);
-    json_decref(answer);
+    ras_parse(buffer_text(&query->answer), query->node, &found);
     query->callback(query->context, (void *)found.data,
                     (int)(found.length / sizeof(struct ras_process)));
     buffer_free(&found);

@@ -23,3 +23,20 @@ static inline struct fuzz_model fuzz_model(void)
     }
     return model;
 }
+
+static inline size_t fuzz_line_length(const uint8_t *data, size_t size)
+{
+    const uint8_t *newline = size ? memchr(data, '\n', size) : NULL;
+    return newline ? (size_t)(newline + 1 - data) : size;
+}
+
+/* A safetensors file, from a header line and the data. */
+static inline void fuzz_put_tensors(const char *folder, const char *name, const uint8_t *data,
+                                    size_t size)
+{
+    struct buffer file = {0};
+    buffer_add_u64(&file, fuzz_line_length(data, size));
+    buffer_add(&file, data, size);
+    fuzz_folder_put(folder, name, file.data, file.length);
+    buffer_free(&file);
+}

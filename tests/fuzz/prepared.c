@@ -1,8 +1,5 @@
 /* An input is an index on one line, and then a clip's one file: a header line and its data. */
-#include <fcntl.h>
-#include <string.h>
-
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/data_fixtures.h"
 #include "trainer/data/clips.h"
 
 static const struct clip_needs needs = {.channels = 1,
@@ -12,21 +9,6 @@ static const struct clip_needs needs = {.channels = 1,
                                         .patch = 2,
                                         .max_side = 4,
                                         .max_tokens = 16};
-
-static size_t line_length(const uint8_t *data, size_t size)
-{
-    const uint8_t *newline = size ? memchr(data, '\n', size) : NULL;
-    return newline ? (size_t)(newline + 1 - data) : size;
-}
-
-static void put(const char *folder, const char *name, const void *data, size_t size)
-{
-    char *path = xasprintf("%s/%s", folder, name);
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-    REQUIRE(fd >= 0 && file_write_all(fd, data, size) == 0);
-    file_close(&fd);
-    free(path);
-}
 
 /* The model will read this many elements. */
 static void require_length(const struct safetensors *file, struct host_array array, size_t count)
@@ -57,21 +39,16 @@ static void read_clip(const struct clips *clips, int64_t number)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const volatile int never;
-    char folder[] = "/tmp/fuzz-prepared-XXXXXX";
-    REQUIRE(mkdtemp(folder));
-    size_t index = line_length(data, size);
-    struct buffer file = {0};
-    buffer_add_u64(&file, line_length(data + index, size - index));
-    buffer_add(&file, data + index, size - index);
-    put(folder, "prepared.json", data, index);
-    put(folder, "f", file.data, file.length);
-    buffer_free(&file);
+    char *folder = fuzz_folder_make();
+    size_t index = fuzz_line_length(data, size);
+    fuzz_folder_put(folder, "prepared.json", data, index);
+    fuzz_put_tensors(folder, "f", data + index, size - index);
     struct clips clips;
     struct error error;
     bool opened = clips_open(&clips, folder, needs, &never, &error) == 0;
     for (int64_t number = 0; opened && number < clips.count; number++)
         read_clip(&clips, number);
     clips_close(&clips);
-    REQUIRE(file_remove_tree(folder, &error) == 0);
+    fuzz_folder_remove(folder);
     return 0;
 }
