@@ -25,6 +25,7 @@ AC_SUBST([SANITIZERS])
 
 PKG_CHECK_MODULES([SODIUM], [libsodium])
 PKG_CHECK_MODULES([JANSSON], [jansson])
+PKG_CHECK_MODULES([XXHASH], [libxxhash >= 0.8])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
                   [AC_MSG_WARN([no cmocka: make check will have no tests to run])])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])

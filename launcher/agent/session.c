@@ -94,7 +94,7 @@ static void serve_transfer(struct session *session, const struct channel_message
             0 &&
         !stream.is_broken)
         stream_send_text(&stream, STREAM_FAILED, error.text, &unused);
-    buffer_free(&stream.frame);
+    stream_free(&stream);
     free(folder);
     if (stream.is_broken)
         closed_cb(session, 0);

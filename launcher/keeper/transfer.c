@@ -46,6 +46,7 @@ static int child_body(void *context)
     buffer_add_u8(&words, 0);
     buffer_add_text(&words, failed ? error.text : "");
     file_write_all(STDERR_FILENO, words.data, words.length);
+    stream_free(&stream);
     return failed;
 }
 

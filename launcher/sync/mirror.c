@@ -152,8 +152,7 @@ static int receive_one(struct mirror *mirror, const struct entry *entry, struct 
 {
     struct arrival arrival;
     struct found found;
-    if (arrival_receive(&arrival, mirror->stream, mirror->folder, entry->path, entry, false,
-                        error) < 0)
+    if (arrival_receive(&arrival, mirror->stream, mirror->folder, entry->path, entry, error) < 0)
         return -1;
     if (examine(mirror, entry->path, entry->size, &found) || found.presence == PRESENCE_NONE ||
         (found.presence == PRESENCE_FILE && same_contents(&found.entry, entry)))

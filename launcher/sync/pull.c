@@ -6,10 +6,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "launcher/sync/tree.h"
+
+enum { BATCH_BYTES = 64 << 20, FEW_FILES = 16 };
+
+struct waiting {
+    const struct entry *entry;
+    struct arrival arrival; /* with its place closed */
+};
 
 struct pull {
     struct stream *stream;
@@ -24,6 +33,10 @@ struct pull {
     char *parent;
     int fetched;
     int64_t fetched_bytes;
+    struct waiting *batch;
+    int batch_count;
+    int64_t batch_bytes;
+    dev_t synced_disk;
 };
 
 char *pull_tidy_path(const char *path)
@@ -152,19 +165,66 @@ static int settle(struct pull *pull, struct arrival *arrival, const struct entry
     return 0;
 }
 
+static void note_failure(struct pull *pull, const struct error *error)
+{
+    if (!pull->failures++)
+        pull->first_failure = *error;
+}
+
+/* One sync of the whole disk is quicker than many of a file, but also waits for others' data. */
+static int make_durable(struct pull *pull, const struct arrival *arrival, const char *path,
+                        struct error *error)
+{
+    struct stat status;
+    int fd = openat(arrival->place.folder, arrival->name, O_RDONLY | O_CLOEXEC);
+    bool failed = fd < 0 || fstat(fd, &status) < 0;
+    if (!failed && pull->batch_count <= FEW_FILES)
+        failed = fsync(fd) < 0;
+    else if (!failed && status.st_dev != pull->synced_disk && !(failed = syncfs(fd) < 0))
+        pull->synced_disk = status.st_dev;
+    file_close(&fd);
+    return failed ? error_errno(error, "cannot write %s", path) : 0;
+}
+
+/* A file gets its name only once it is on the disk. */
+static void settle_batch(struct pull *pull)
+{
+    for (struct waiting *file = pull->batch; file < pull->batch + pull->batch_count; file++) {
+        const struct entry *entry = file->entry;
+        const char *root, *rest = locate(pull, entry, &root);
+        struct error error;
+        file->arrival.place = place_open(root, rest, false);
+        if (!*entry->link && make_durable(pull, &file->arrival, entry->path, &error) < 0) {
+            arrival_discard(&file->arrival);
+            note_failure(pull, &error);
+        } else if (settle(pull, &file->arrival, entry, &error) < 0) {
+            note_failure(pull, &error);
+        } else {
+            entries_add(&pull->supplied, entry);
+            pull->fetched++;
+            pull->fetched_bytes += entry->size;
+        }
+        stream_keep_alive(pull->stream);
+    }
+    pull->batch_bytes = pull->batch_count = 0;
+    pull->synced_disk = 0;
+}
+
 static void fetch(struct pull *pull, const struct entry *entry)
 {
+    if (entry->size > BATCH_BYTES - pull->batch_bytes)
+        settle_batch(pull);
     const char *root, *rest = locate(pull, entry, &root);
-    struct arrival arrival;
+    struct waiting *file = &pull->batch[pull->batch_count];
     struct error error;
-    if (arrival_receive(&arrival, pull->stream, root, rest, entry, true, &error) == 0 &&
-        settle(pull, &arrival, entry, &error) == 0) {
-        entries_add(&pull->supplied, entry);
-        pull->fetched++;
-        pull->fetched_bytes += entry->size;
-    } else if (!pull->failures++) {
-        pull->first_failure = error;
+    if (arrival_receive(&file->arrival, pull->stream, root, rest, entry, &error) < 0) {
+        note_failure(pull, &error);
+        return;
     }
+    place_close(&file->arrival.place);
+    file->entry = entry;
+    pull->batch_count++;
+    pull->batch_bytes += entry->size;
 }
 
 static int check_room(const struct pull *pull, double bytes, struct error *error)
@@ -207,9 +267,12 @@ static int pull_path(struct pull *pull, struct error *error)
     if (choose(pull, &offered, wanted, error) < 0 ||
         stream_send(pull->stream, STREAM_WANT, wanted, (size_t)offered.count, error) < 0)
         goto out;
+    pull->batch = xcalloc((size_t)offered.count + 1, sizeof *pull->batch);
     for (int i = 0; i < offered.count && !pull->stream->is_broken; i++)
         if (wanted[i])
             fetch(pull, &offered.items[i]);
+    settle_batch(pull);
+    free(pull->batch);
     result = 0;
 out:
     free(wanted);

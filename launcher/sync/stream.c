@@ -40,16 +40,28 @@ static int move_bytes(struct stream *stream, short direction, void *bytes, size_
     return 0;
 }
 
+static int flush(struct stream *stream, struct error *error)
+{
+    int result = move_bytes(stream, POLLOUT, stream->unsent.data, stream->unsent.length, error);
+    buffer_truncate(&stream->unsent, 0);
+    return result;
+}
+
+/* Small files travel together, since ssh's cost is for each packet. */
 int stream_send(struct stream *stream, enum stream_kind kind, const void *bytes, size_t length,
                 struct error *error)
 {
-    struct buffer frame = {0};
-    buffer_add_u32(&frame, (uint32_t)length + 1);
-    buffer_add_u8(&frame, kind);
-    buffer_add(&frame, bytes, length);
-    int result = move_bytes(stream, POLLOUT, frame.data, frame.length, error);
-    buffer_free(&frame);
-    return result;
+    buffer_add_u32(&stream->unsent, (uint32_t)length + 1);
+    buffer_add_u8(&stream->unsent, kind);
+    buffer_add(&stream->unsent, bytes, length);
+    bool may_wait = kind == STREAM_DATA || kind == STREAM_END;
+    return may_wait && stream->unsent.length < STREAM_CHUNK_BYTES ? 0 : flush(stream, error);
+}
+
+void stream_free(struct stream *stream)
+{
+    buffer_free(&stream->frame);
+    buffer_free(&stream->unsent);
 }
 
 int stream_send_text(struct stream *stream, enum stream_kind kind, const char *text,
@@ -61,7 +73,7 @@ int stream_send_text(struct stream *stream, enum stream_kind kind, const char *t
 static int receive_frame(struct stream *stream, struct error *error)
 {
     uint8_t head[5];
-    if (move_bytes(stream, POLLIN, head, sizeof head, error) < 0)
+    if (flush(stream, error) < 0 || move_bytes(stream, POLLIN, head, sizeof head, error) < 0)
         return -1;
     struct reader reader = reader_over(head, sizeof head);
     size_t length = reader_u32(&reader) - (size_t)1;
@@ -127,6 +139,7 @@ int stream_send_file(struct stream *stream, int fd, int64_t offset, int64_t size
 {
     static char chunk[STREAM_CHUNK_BYTES];
     const char *failure = fd < 0 ? strerror(errno) : "";
+    stream_keep_alive(stream);
     while (size && !*failure) {
         ssize_t got = TEMP_FAILURE_RETRY(
             pread(fd, chunk, size < STREAM_CHUNK_BYTES ? (size_t)size : sizeof chunk, offset));

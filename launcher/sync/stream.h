@@ -28,10 +28,14 @@ enum stream_kind {
 struct stream {
     int in_fd, out_fd;
     struct buffer frame; /* the last one received, without its kind */
+    struct buffer unsent;
     int64_t busy_ms;
     bool is_broken; /* nothing more can be said */
 };
 
+void stream_free(struct stream *stream);
+
+/* DATA and END may be held back until another kind is sent, or something is to be received. */
 int stream_send(struct stream *stream, enum stream_kind kind, const void *bytes, size_t length,
                 struct error *error);
 int stream_send_text(struct stream *stream, enum stream_kind kind, const char *text,

@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#define XXH_INLINE_ALL /* the static agent then needs no archive of it */
+#include <xxhash.h>
 
 #include "base/file.h"
 
@@ -19,9 +21,11 @@ struct place place_open(const char *root, const char *path, bool makes_folders)
         place.folder = open(root, O_PATH | O_DIRECTORY | O_CLOEXEC);
     for (const char *slash; place.folder >= 0 && (slash = strchr(place.name, '/'));) {
         char *part = xstrndup(place.name, (size_t)(slash - place.name));
-        int inner = -1;
-        if (!makes_folders || mkdirat(place.folder, part, 0777) == 0 || errno == EEXIST)
-            inner = openat(place.folder, part, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+        const int flags = O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
+        int inner = openat(place.folder, part, flags);
+        if (inner < 0 && errno == ENOENT && makes_folders &&
+            (mkdirat(place.folder, part, 0777) == 0 || errno == EEXIST))
+            inner = openat(place.folder, part, flags);
         file_close(&place.folder);
         place = (struct place){inner, slash + 1};
         free(part);
@@ -62,8 +66,8 @@ int64_t place_hash(struct place place, uint8_t hash[ENTRY_HASH_BYTES], int copy_
 {
     static uint8_t chunk[STREAM_CHUNK_BYTES];
     int fd = openat(place.folder, place.name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-    crypto_generichash_state state;
-    crypto_generichash_init(&state, NULL, 0, ENTRY_HASH_BYTES);
+    XXH3_state_t state;
+    XXH3_128bits_reset(&state);
     int64_t size = 0;
     ssize_t got = -1;
     while (fd >= 0 && (got = TEMP_FAILURE_RETRY(read(fd, chunk, sizeof chunk))) > 0) {
@@ -71,11 +75,13 @@ int64_t place_hash(struct place place, uint8_t hash[ENTRY_HASH_BYTES], int copy_
         if ((size += got) > limit_bytes ||
             (copy_fd >= 0 && file_write_all(copy_fd, chunk, (size_t)got) < 0))
             break;
-        crypto_generichash_update(&state, chunk, (size_t)got);
+        XXH3_128bits_update(&state, chunk, (size_t)got);
         if (stream)
             stream_keep_alive(stream);
     }
-    crypto_generichash_final(&state, hash, ENTRY_HASH_BYTES);
+    XXH128_canonical_t digest;
+    XXH128_canonicalFromHash(&digest, XXH3_128bits_digest(&state));
+    memcpy(hash, digest.digest, ENTRY_HASH_BYTES);
     file_close(&fd);
     return got == 0 ? size : -1;
 }
@@ -91,8 +97,7 @@ static int create(const struct arrival *arrival, const struct entry *entry)
 }
 
 int arrival_receive(struct arrival *arrival, struct stream *stream, const char *root,
-                    const char *path, const struct entry *entry, bool is_durable,
-                    struct error *error)
+                    const char *path, const struct entry *entry, struct error *error)
 {
     snprintf(arrival->name, sizeof arrival->name, OWN_FOLDER "-%08x%08x.part", randombytes_random(),
              randombytes_random());
@@ -105,7 +110,7 @@ int arrival_receive(struct arrival *arrival, struct stream *stream, const char *
         result = error_set(error, "cannot write %s: %s", entry->path,
                            cause == ENOTDIR ? "a file or a link is where its folder belongs"
                                             : strerror(cause));
-    else if (result == 0 && fd >= 0 && ((is_durable && fsync(fd) < 0) || futimens(fd, times) < 0))
+    else if (result == 0 && fd >= 0 && futimens(fd, times) < 0)
         result = error_errno(error, "cannot write %s", entry->path);
     if (fd >= 0 && close(fd) < 0 && result == 0)
         result = error_errno(error, "cannot write %s", entry->path);

@@ -39,8 +39,7 @@ struct arrival {
 
 /* Takes an entry from the stream, making folders as needed. On success it must be settled. */
 int arrival_receive(struct arrival *arrival, struct stream *stream, const char *root,
-                    const char *path, const struct entry *entry, bool is_durable,
-                    struct error *error);
+                    const char *path, const struct entry *entry, struct error *error);
 /* Gives it its name, in place of whatever has that. */
 int arrival_accept(struct arrival *arrival, const char *path, struct error *error);
 void arrival_discard(struct arrival *arrival);

@@ -1,21 +1,22 @@
-"""--sync and --pull with a launch of `true`, beside one rsync for each host at once. Needs root."""
+"""--sync and --pull around `true`, beside pdsh and one rsync for each host at once. Needs root."""
 
 import random
+import shlex
 import shutil
 import sys
 
 from timing import report
-from workstation import ROUND_TRIP_MS, far_away, timed
+from workstation import PDSH, ROUND_TRIP_MS, far_away, timed
 
 from harness import Cluster
 
 HOSTS = 4
-REPEATS = 3
+REPEATS = 2
 # Files, and the bytes of the largest.
 TREES = {
     "300 source files": (300, 20_000),
     "10,000 source files": (10_000, 10_000),
-    "400 MB in 8 files": (8, 100_000_000),
+    "200 MB in 8 files": (8, 50_000_000),
 }
 
 
@@ -39,7 +40,8 @@ def after_removing(paths, command):
 def compare_sync(cluster, what):
     nodes = " ".join(cluster.nodes)
     ours = ["ddlaunch", "-w", f"node[1-{HOSTS}]", "--sync", "true"]
-    peer = ["sh", "-c", f"printf '%s\\n' {nodes} | xargs -P0 -I@ rsync -a --delete ./ @:copy"]
+    rsync = f"printf '%s\\n' {nodes} | xargs -P0 -I@ rsync -a --delete ./ @:copy"
+    peer = ["sh", "-c", f"{rsync} && {shlex.join([*PDSH, *ours[1:3], 'true'])}"]
     homes = [cluster.home(node) for node in cluster.nodes]
     afresh = [
         after_removing([home / ".ddlaunch" for home in homes], ours),
@@ -56,7 +58,7 @@ def compare_sync(cluster, what):
 
     for when, commands in ("first", afresh), ("after an edit", map(after_an_edit, [ours, peer])):
         mine, theirs = timed(cluster, commands, REPEATS)
-        report(f"`--sync` of {what}, {when}", mine, "rsync", theirs, "s")
+        report(f"`--sync` of {what}, {when}", mine, "rsync + pdsh", theirs, "s")
 
 
 def compare_pull(cluster, what, tree):

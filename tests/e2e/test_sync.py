@@ -341,6 +341,13 @@ def test_the_other_nodes_are_pulled_when_rank_0s_is_out_of_reach(project):
     assert (job.returncode, (project.dir / "out").read_text()) == (125, "1\n")
 
 
+def test_many_small_files_are_pulled_whole_and_then_replaced(project):
+    for version in ("old", "newer"):
+        script = f"mkdir -p out; for n in $(seq 300); do echo {version} $n >out/$n; done"
+        project.launch("--pull", "out", "sh", "-c", script, hosts="node1")
+        assert contents(project.dir / "out") == {str(n): f"{version} {n}\n" for n in range(1, 301)}
+
+
 def start_large_pull(project):
     """Returns once a part of the file has arrived."""
     script = "mkdir out; echo 1 >out/a; truncate -s 2G out/big"

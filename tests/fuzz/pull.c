@@ -44,7 +44,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     file_close(&before);
     file_close(&stream.in_fd);
     file_close(&stream.out_fd);
-    buffer_free(&stream.frame);
+    stream_free(&stream);
     buffer_free(&report);
     entries_free(&taken);
     return 0;
