@@ -49,7 +49,7 @@ def test_lists_as_people_save_them(data, contents):
         {"metadata.csv": CSV},
         {"metadata.jsonl": "\n".join(ROWS)},
         {"videos.txt": "a.mp4\r\nmore/b c.MOV", "prompt.txt": 'A cat, "Tom"; café\nA dog\n\n'},
-        {"videos.txt": "a.mp4\nmore/b c.MOV\n", "prompts.txt": 'A cat, "Tom"; café\nA dog'},
+        {"videos.txt": "a.mp4\nmore/b c.MOV\n", "captions.txt": 'A cat, "Tom"; café\nA dog'},
         {
             **dict.fromkeys(["a.mp4", "a.jpg", "._a.mp4", "more/b c.MOV", "logo.png"], ""),
             "a.txt": '\ufeffA cat, "Tom"; café\r\n',
@@ -91,10 +91,26 @@ def test_columns_may_be_named():
         ("l.jsonl", '{"video": "a.mp4"}', "l.jsonl:1: there is no 'caption'"),
         ("l.jsonl", '{"video": "a.mp4", "caption": ["A"]}', "'caption' is not text"),
         ("l.jsonl", '{"video": "a.mp4", "caption": null}', "a.mp4: its caption is empty"),
+        ("l.jsonl", '{"video": "a.mp4", "caption": NaN}', "a.mp4: its caption is empty"),
+        ("l.jsonl", '{"video": "a\\u0000", "caption": "A"}', "no file can have this name"),
+        ("l.csv", "video,caption\na.mp4," + "A" * 100_001, "over the limit of 100000 characters"),
+        ("l.csv", "A" * 200_000, "has no header"),
+        ("l.json", "[" * 200_000, "too deep"),
         ("videos.txt", "a.mp4\nb.mp4\n", "has 2 lines, but set/prompt.txt has 1"),
         ("a.mp4", "", "is not a folder"),
     ],
+    ids=lambda _: "",
 )
 def test_what_is_ambiguous_is_refused(data, contents, message):
     with pytest.raises(Refusal, match=message):
         listing_of({data: contents, "prompt.txt": "One"}, data)
+
+
+def test_lists_past_the_limits_are_refused(monkeypatch):
+    with open("huge.csv", "w") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(Refusal, match="over the limit of 256 MiB"):
+        read_listing(Path("huge.csv"), None, None, "")
+    monkeypatch.setattr("ddprepare.listing.MAX_CLIPS", 1)
+    with pytest.raises(Refusal, match="over the limit of 1 clips"):
+        listing_of({"metadata.csv": CSV})

@@ -5,10 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from ddprepare import Unusable, cli, encoders
@@ -82,10 +83,12 @@ def test_a_clip_holds_what_the_pipeline_would_compute(prepare, pipelines):
     assert ((first["latents"] - second["latents"]) * deviation).norm() > 0.01 * latents.norm()
 
 
+USUAL = {"frames": 81, "fps": None, "max_pixels": 480 * 832, "size": None}
+
+
 def fitted(pixels, fit=None, name="v.mkv", **options):
     kit.write_video(Path(name), pixels, **options)
-    usual = {"frames": 81, "fps": None, "max_pixels": 480 * 832, "size": None}
-    return read_video(Path(name), Fit(**{**usual, **(fit or {})}))
+    return read_video(Path(name), Fit(**{**USUAL, **(fit or {})}))
 
 
 def test_a_clip_is_cropped_about_its_centre_and_cut_to_whole_latent_frames():
@@ -113,7 +116,54 @@ def test_a_video_is_taken_as_a_player_shows_it():
     assert fitted(pixels, name="v.mp4", pixel_aspect=2)[0].shape == (1, 32, 128, 3)
 
 
-def test_unreadable_videos_are_named_and_the_rest_is_kept(prepare):
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_and_mirrored_as_its_camera_says(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(kit.pattern(1, 32, 64)[0]).save("p.jpg", exif=exif, quality=98, subsampling=0)
+    shown = np.array(ImageOps.exif_transpose(Image.open("p.jpg")), int)
+    assert np.abs(read_video(Path("p.jpg"), Fit(**USUAL))[0][0] - shown).mean() < 1
+
+
+def colour_of(yuv, title="", **tags):
+    with av.open("v.mkv", "w", metadata_encoding="latin-1") as container:
+        container.metadata["title"] = title
+        stream = container.add_stream("ffv1", width=16, height=16, pix_fmt="yuv444p")
+        frame = av.VideoFrame.from_ndarray(np.uint8(yuv).repeat(256).reshape(3, 16, 16), "yuv444p")
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+            setattr(frame, name, value)
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return read_video(Path("v.mkv"), Fit(**USUAL))[0][0, 8, 8].astype(int)
+
+
+def test_colours_follow_the_videos_tags():
+    assert np.abs(colour_of([152, 96, 62], colorspace=1) - (40, 200, 90)).max() <= 2  # BT.709
+    green_in_hlg = [158, 82, 107]
+    assert colour_of(green_in_hlg, colorspace=9)[0] > 110  # pale, if taken as it is stored
+    red, green, blue = colour_of(green_in_hlg, colorspace=9, color_primaries=9, color_trc=18)
+    assert green > 160 and max(red, blue) < green / 2
+
+
+def test_a_title_in_another_encoding_does_no_harm():
+    assert np.array_equal(colour_of([99, 128, 128], title="café"), colour_of([99, 128, 128]))
+
+
+def test_a_playlist_that_poses_as_a_video_is_not_followed():
+    kit.write_video(Path("private.mkv"), kit.pattern(1, 16, 16))
+    Path("v.mp4").write_text("ffconcat version 1.0\nfile private.mkv\n")
+    with pytest.raises(Unusable, match="cannot be read"):
+        read_video(Path("v.mp4"), Fit(**USUAL))
+
+
+def test_a_clip_that_ddtrain_would_refuse_is_not_encoded(monkeypatch):
+    monkeypatch.setattr("ddprepare.fit.MAX_TOKENS", 4)
+    assert len(fitted(kit.pattern(8, 16, 32))[0]) == 5
+    with pytest.raises(Unusable, match="over the limit of 4 tokens"):
+        fitted(kit.pattern(9, 16, 32))
+
+
+def test_unreadable_videos_are_named_and_the_rest_is_kept(prepare, pipelines):
     add_video("good %d: é.mp4", "Good", kit.pattern(1, 16, 16))
     for suffix in (".mp4", ".txt"):
         shutil.copy(f"videos/good %d: é{suffix}", os.fsdecode(b"videos/latin-\xe9") + suffix)
@@ -132,6 +182,7 @@ def test_unreadable_videos_are_named_and_the_rest_is_kept(prepare):
     assert list(kit.read_index("clips")["skipped"]) == bad
     kept = ["good %d: é.mp4", "latin-\\udce9.mp4", "still.png"]
     assert [clip["name"] for clip in kit.read_clips("clips")] == kept
+    assert "ddprepare left out 5 more" in kit.train(model=pipelines[True], steps=1).stderr
     assert (
         "no clip could be prepared"
         in prepare("--max-pixels=256", "--out=x", "--data=" + list_of(bad), status=1).err

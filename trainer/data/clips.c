@@ -150,7 +150,7 @@ static int read_index(struct clips *clips, struct error *error)
                          folder, FORMAT_VERSION,
                          version > FORMAT_VERSION ? ": it needs a newer ddtrain" : "");
     clips->count = (int64_t)json_array_size(field_get(clips->index, "clips"));
-    size_t skipped = json_array_size(field_get(clips->index, "skipped"));
+    size_t skipped = json_object_size(field_get(clips->index, "skipped"));
     if (skipped)
         strv_take(&clips->notes,
                   xasprintf("ddprepare left out %zu more: see %s/" INDEX_NAME, skipped, folder));

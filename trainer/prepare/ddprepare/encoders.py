@@ -53,6 +53,13 @@ def quieten_transformers() -> None:
     library.disable_progress_bar()
 
 
+def put_channels_last(encoder: torch.nn.Module) -> None:
+    """oneDNN then has no need to reorder the data around each convolution."""
+    for module in encoder.modules():
+        if isinstance(module, torch.nn.Conv3d):
+            module.weight.data = module.weight.contiguous(memory_format=torch.channels_last_3d)
+
+
 def mark_of(*folders: Path) -> str:
     """Tells encoders apart, on any host, from both ends of their files: they hold gigabytes."""
     digest = hashlib.sha256()
@@ -72,7 +79,11 @@ class Model:
         transformer, vae = self.config("transformer"), self.config("vae")
         if transformer.get("_class_name") != "WanTransformer3DModel":
             raise Refusal(f"{name} is not Wan 2.1, but has a {transformer.get('_class_name')}")
-        if vae.get("patch_size") or transformer.get("pos_embed_seq_len"):
+        if (
+            "latents_mean" not in vae
+            or vae.get("patch_size")
+            or transformer.get("pos_embed_seq_len")
+        ):
             raise Refusal(f"{name}: only Wan 2.1's T2V and I2V models are supported")
         self.takes_image = bool(transformer.get("image_dim"))
         self.mean = torch.tensor(vae["latents_mean"]).view(-1, 1, 1, 1)
@@ -108,6 +119,8 @@ class Model:
             )
             if report["missing_keys"]:  # which the libraries would fill with random numbers
                 raise Refusal(f"{self.folder / part} lacks {sorted(report['missing_keys'])[0]}")
+            if self.device.type == "cpu":
+                put_channels_last(self.loaded[part])
         return self.loaded[part]
 
     @cached_property

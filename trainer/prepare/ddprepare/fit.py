@@ -9,6 +9,7 @@ FRAME_STEP = 4  # the first frame is a latent of its own, and then each four are
 PIXEL_STEP = 16  # a token is 2 x 2 latents, each of 8 x 8 pixels
 MAX_FRAMES = 1023 * FRAME_STEP + 1  # the model has 1024 positions each way
 MAX_SIDE = 1024 * PIXEL_STEP
+MAX_TOKENS = 1 << 20  # of a clip, in ddtrain
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Fit:
     fps: float | None
     max_pixels: int
     size: tuple[int, int] | None  # height and width
+
+
+def check_tokens(frames: int, height: int, width: int) -> None:
+    if ((frames - 1) // FRAME_STEP + 1) * height * width // PIXEL_STEP**2 > MAX_TOKENS:
+        raise Unusable(f"it is over the limit of {MAX_TOKENS} tokens: lower --frames or the size")
 
 
 def fitted_size(height: int, width: int, fit: Fit) -> tuple[int, int, float]:

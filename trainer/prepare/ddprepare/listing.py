@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,10 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp"}
 VIDEO_FIELDS = ("video", "video_path", "media_path", "file_name", "filename", "file", "path")
 CAPTION_FIELDS = ("caption", "prompt", "text", "description")
 LISTS = ("metadata.csv", "metadata.jsonl", "videos.txt")
+CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")  # beside videos.txt
+MAX_TEXT_BYTES = 256 << 20
+MAX_CAPTION_LENGTH = 100_000
+MAX_CLIPS = 500_000  # whose index ddtrain still reads
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,13 @@ class Listing:
 
     def add(self, name: str, caption: str) -> None:
         caption = f"{self.prefix} {caption.strip()}".strip()
-        if caption:
+        if len(self.sources) == MAX_CLIPS:
+            raise Refusal(f"{self.folder} is over the limit of {MAX_CLIPS} clips")
+        if "\0" in name:
+            self.skipped[name] = "no file can have this name"
+        elif len(caption) > MAX_CAPTION_LENGTH:
+            self.skipped[name] = f"its caption is over the limit of {MAX_CAPTION_LENGTH} characters"
+        elif caption:
             self.sources.append(Source(name, self.folder / os.path.expanduser(name), caption))
         else:
             self.skipped[name] = "its caption is empty"
@@ -61,6 +72,8 @@ class Field:
         if len(keys) > 1:
             raise Refusal(f"{where}: say with {self.flag} which of these to use: {', '.join(keys)}")
         value = row[keys[0]]
+        if isinstance(value, float) and math.isnan(value):  # pandas' empty cell
+            return ""
         if value is not None and not isinstance(value, str):
             raise Refusal(f"{where}: '{keys[0]}' is not text")
         return value or ""
@@ -70,6 +83,8 @@ Rows = Iterator[tuple[str, Mapping[str, object]]]  # each with its place in the 
 
 
 def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise Refusal(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -92,6 +107,8 @@ def json_rows(path: Path) -> Rows:
         except json.JSONDecodeError as problem:
             line = number + problem.lineno - 1
             raise Refusal(f"{path}:{line}: not valid JSON: {problem.msg}") from None
+        except (RecursionError, ValueError):
+            raise Refusal(f"{path}:{number}: too deep a nesting, or too long a number") from None
         for at, row in enumerate(value if isinstance(value, list) else [value], 1):
             where = f"{path}: item {at}" if is_array else f"{path}:{number}"
             if not isinstance(row, dict):
@@ -104,7 +121,8 @@ def csv_rows(path: Path, video: Field, caption: Field) -> Rows:
     lines = io.StringIO(read_text(path)).readlines()
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t|":
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            start = line[: csv.field_size_limit()]
+            header = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
             if video.among(header) and caption.among(header):
                 yield from csv_body(path, lines, number, header, delimiter)
                 return
@@ -140,9 +158,9 @@ def add_rows(listing: Listing, rows: Rows, video: Field, caption: Field) -> None
 
 
 def add_paired_lines(listing: Listing, videos: Path) -> None:
-    prompts = videos.with_name("prompt.txt")
-    if not prompts.exists() and videos.with_name("prompts.txt").exists():
-        prompts = videos.with_name("prompts.txt")
+    prompts = next(filter(Path.exists, map(videos.with_name, CAPTION_LISTS)), None)
+    if not prompts:
+        raise Refusal(f"there is no {CAPTION_LISTS[0]} beside {videos}")
     names, captions = read_lines(videos), read_lines(prompts)
     if len(names) != len(captions):
         raise Refusal(f"{videos} has {len(names)} lines, but {prompts} has {len(captions)}")

@@ -100,14 +100,24 @@ def finish(model: Model, folder: Folder, clips: list[Clip], skipped: dict[str, s
         say(f"{folder.path} is ready for ddtrain: {len(entries)} kept, {len(skipped)} left out")
 
 
+@torch.inference_mode()
+def encode(
+    model: Model, folder: Folder, listing: Listing, fit: Fit, reuse: Path | None
+) -> list[Clip]:
+    reused = reusable(model, folder, listing, reuse) if reuse else {}
+    clips = plan_clips(model, listing, fit, reused)
+    folder.fill("caption", (text_task(model, clip) for clip in clips))
+    folder.fill("video", (clip.video for clip in clips))
+    if model.takes_image:
+        readable = (clip for clip in clips if clip.video.file not in folder.failures)
+        folder.fill("first frame", (image_task(model, folder, clip) for clip in readable))
+    return clips
+
+
 def prepare(model: Model, listing: Listing, fit: Fit, out: Path, reuse: Path | None) -> None:
     folder = Folder(out)
-    with torch.inference_mode():
-        reused = reusable(model, folder, listing, reuse) if reuse else {}
-        clips = plan_clips(model, listing, fit, reused)
-        folder.fill("caption", (text_task(model, clip) for clip in clips))
-        folder.fill("video", (clip.video for clip in clips))
-        if model.takes_image:
-            readable = (clip for clip in clips if clip.video.file not in folder.failures)
-            folder.fill("first frame", (image_task(model, folder, clip) for clip in readable))
+    try:
+        clips = encode(model, folder, listing, fit, reuse)
+    except torch.OutOfMemoryError:
+        raise Refusal("an encoder does not fit the GPU: use --device cpu") from None
     finish(model, folder, clips, listing.skipped)

@@ -20,6 +20,7 @@ from ddprepare.folder import Folder, Made, Task, file_name
 from ddprepare.listing import Listing
 
 PRINT_COLUMNS = 16  # of an embedding: enough to tell captions apart
+FIRST_ROWS = 16  # rule out most captions, at a small part of the cost
 TOLERANCE = 0.3  # for each token's row: more than rounding does, and less than another token
 
 
@@ -82,17 +83,24 @@ def caption_prints(model: Model, folder: Folder, listing: Listing) -> dict[str, 
     return {caption: folder.read(file, "print").float() for caption, file in done.items()}
 
 
+def worst_errors(prints: Tensor, theirs: Tensor) -> Tensor:
+    sizes = prints.norm(dim=2)
+    return torch.where(sizes > 0, (prints - theirs).norm(dim=2) / sizes, 0).amax(dim=1)
+
+
 def caption_number(latent: Path, prints: Tensor) -> int:
     condition = latent.with_name(latent.name.replace("latent", "condition", 1))
     theirs = take(condition, "encoder_hidden_states", 2)[:, :PRINT_COLUMNS]
     if theirs.shape != prints.shape[1:]:
         raise Unusable(f"{condition.name} does not have {TEXT_ROWS} rows of this text encoder")
-    sizes = prints.norm(dim=2)
-    errors = torch.where(sizes > 0, (prints - theirs).norm(dim=2) / sizes, 0)
-    worst, nearest = errors.amax(dim=1).min(dim=0)
-    if not worst <= TOLERANCE:
-        raise Unusable("its caption is none of those in --data (for an id token, see --prefix)")
-    return int(nearest)
+    (near,) = torch.where(worst_errors(prints[:, :FIRST_ROWS], theirs[:FIRST_ROWS]) <= TOLERANCE)
+    errors = worst_errors(prints[near], theirs)
+    if not (errors <= TOLERANCE).any():
+        raise Unusable(
+            "its caption is none of those in --data (for an id token, see --prefix; and "
+            "remove_common_llm_caption_prefixes cuts words that --data must then lack)"
+        )
+    return int(near[errors.argmin()])
 
 
 def reusable(model: Model, folder: Folder, listing: Listing, path: Path) -> dict[str, list[Task]]:

@@ -7,19 +7,32 @@ from pathlib import Path
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from numpy.typing import NDArray
 
 from ddprepare import Unusable
-from ddprepare.fit import FRAME_STEP, Fit, fitted_size
+from ddprepare.fit import FRAME_STEP, Fit, check_tokens, fitted_size
 
 Pixels = NDArray[np.uint8]  # [..., height, width, RGB]
 
 
+HDR_TRANSFERS = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+SCALER = VideoReformatter()  # kept, since its tables for HDR take seconds to make
+
+
+def is_mirrored(frame: av.VideoFrame) -> bool:
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return False
+    a, b, _, c, d = np.frombuffer(stored, np.int32)[:5].tolist()
+    return bool(a * d < b * c)
+
+
 class Framer:
-    """Turns frames upright and gives them square pixels, as a player would, and fits them."""
+    """Makes frames upright, square-pixelled and SDR, as a player would, and fits them."""
 
     def __init__(self, first: av.VideoFrame, pixel_aspect: float, fit: Fit) -> None:
-        self.turns = round(first.rotation / 90)
+        self.turns, self.is_mirrored = round(first.rotation / 90), is_mirrored(first)
         self.height, self.width = self.upright(first.height, round(first.width * pixel_aspect))
         self.down, self.across, scale = fitted_size(self.height, self.width, fit)
         self.scaled = round(self.height * scale), round(self.width * scale)
@@ -29,10 +42,19 @@ class Framer:
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
         height, width = self.upright(*self.scaled)
-        scaled = frame.reformat(width, height, "rgb24", interpolation="BICUBIC").to_ndarray()
+        is_hdr = frame.color_trc in HDR_TRANSFERS
+        scaled = SCALER.reformat(
+            frame,
+            width,
+            height,
+            "rgb24",
+            interpolation="BICUBIC",
+            dst_color_trc=ColorTrc.BT709 if is_hdr else None,
+            dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
+        ).to_ndarray()
+        shown = np.rot90(scaled[::-1] if self.is_mirrored else scaled, self.turns)
         top, left = (self.scaled[0] - self.down) // 2, (self.scaled[1] - self.across) // 2
-        cropped = np.rot90(scaled, self.turns)[top : top + self.down, left : left + self.across]
-        return cropped.astype(np.uint8)
+        return shown[top : top + self.down, left : left + self.across].astype(np.uint8)
 
 
 def decoded(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
@@ -57,6 +79,7 @@ def read_stream(container: InputContainer, fit: Fit) -> tuple[Pixels, str]:
     stream = container.streams.best("video")
     if not isinstance(stream, av.VideoStream):
         raise Unusable("it has no video stream")
+    stream.thread_type = "AUTO"
     frames = decoded(container, stream)
     if fit.fps:
         frames = paced(frames, float(stream.guessed_rate or fit.fps), fit.fps)
@@ -64,7 +87,10 @@ def read_stream(container: InputContainer, fit: Fit) -> tuple[Pixels, str]:
         raise Unusable("it has no frames")
     framer = Framer(first, float(stream.sample_aspect_ratio or 1), fit)
     wanted = itertools.islice(itertools.chain([first], frames), fit.frames + 1)
-    taken = [framer.pixels(frame) for frame in wanted]
+    taken: list[Pixels] = []
+    for frame in wanted:
+        check_tokens(len(taken) + 1, framer.down, framer.across)
+        taken.append(framer.pixels(frame))
     count = (len(taken) - 1) // FRAME_STEP * FRAME_STEP + 1
     had = f"over {fit.frames}" if len(taken) > fit.frames else len(taken)
     told = f"{count} frames, {framer.across} wide and {framer.down} high"
@@ -77,7 +103,16 @@ def read_video(path: Path, fit: Fit) -> tuple[Pixels, str]:
     """The frames, and words for what became of them. Later frames are never decoded."""
     try:
         # Given the file and not its name, FFmpeg sees no URL or number pattern in the name.
-        with path.open("rb") as file, av.open(file, "r") as container:
+        # Allowed no protocol, it follows no playlist that poses as a video.
+        with (
+            path.open("rb") as file,
+            av.open(
+                file,
+                "r",
+                container_options={"protocol_whitelist": "none"},
+                metadata_errors="ignore",
+            ) as container,
+        ):
             return read_stream(container, fit)
     except (av.FFmpegError, OSError) as problem:
         raise Unusable(f"it cannot be read: {problem.strerror}") from None
