@@ -12,7 +12,7 @@
 #include "base/clock.h"
 #include "trainer/cuda/gpu.h"
 
-enum { CONNECT_TIMEOUT_MS = 5 * 60 * 1000, FLUSH_TIMEOUT_MS = 2000, ABORT_TIMEOUT_S = 2 };
+enum { CONNECT_TIMEOUT_MS = 5 * 60 * 1000, FLUSH_TIMEOUT_MS = 2000, END_TIMEOUT_S = 2 };
 enum { POLL_US = 20, STAGING_BYTES = 8 << 20, GATHER_BYTES_PER_RANK = 16 << 10 };
 static const int64_t no_deadline = INT64_MAX;
 
@@ -26,33 +26,35 @@ struct comm {
 };
 
 struct ending {
+    ncclResult_t (*call)(ncclComm_t nccl);
     ncclComm_t nccl;
     int gpu;
 };
 
-static void *run_abort(void *argument)
+static void *run_ending(void *argument)
 {
     struct ending *job = argument;
     cudaSetDevice(job->gpu); /* or this thread would wake GPU 0 */
-    ncclCommAbort(job->nccl);
+    job->call(job->nccl);
     free(job);
     return NULL;
 }
 
-/* An abort ends NCCL's kernels at once, but may then wait for the peers on this machine. */
-static void give_up(struct comm *self)
+/* Both of NCCL's ways to end may wait for the peers on this machine, an abort only after it has
+ * ended NCCL's kernels. */
+static void end(struct comm *self, ncclResult_t (*call)(ncclComm_t nccl))
 {
     if (!self->nccl)
         return;
     struct ending *job = xcalloc(1, sizeof *job);
-    *job = (struct ending){self->nccl, self->gpu->index};
+    *job = (struct ending){call, self->nccl, self->gpu->index};
     self->nccl = NULL;
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += ABORT_TIMEOUT_S;
+    deadline.tv_sec += END_TIMEOUT_S;
     pthread_t thread;
-    if (pthread_create(&thread, NULL, run_abort, job) != 0)
-        run_abort(job);
+    if (pthread_create(&thread, NULL, run_ending, job) != 0)
+        run_ending(job);
     else if (pthread_timedjoin_np(thread, NULL, &deadline) != 0)
         pthread_detach(thread);
 }
@@ -93,17 +95,18 @@ static int finish(struct comm *self, ncclResult_t started, int64_t deadline_ms, 
             usleep(POLL_US);
     }
     if (state < 0)
-        give_up(self);
+        end(self, ncclCommAbort);
     return state < 0 ? -1 : 0;
 }
 
-/* Bytes that this rank has sent may still be with NCCL's network thread, so they are flushed. */
+/* Bytes that this rank has sent may still be with NCCL's network thread, even after finalizing. An
+ * abort would drop them, and leave a peer waiting. */
 static void destroy(struct comm *self)
 {
     struct error ignored;
     if (self->nccl)
         finish(self, ncclCommFinalize(self->nccl), clock_now_ms() + FLUSH_TIMEOUT_MS, &ignored);
-    give_up(self);
+    end(self, ncclCommDestroy);
     gpu_release(&self->gpu->device, self->staging);
     free(self);
 }

@@ -20,7 +20,13 @@ struct ncclComm {
     std::string folder;
     int rank, ranks;
     int turn = -1, lock = -1;
+    bool finalized = false;
     std::function<void(const Parts &)> complete = nullptr;
+
+    ~ncclComm()
+    {
+        close(lock);
+    }
 
     std::string path(int of_turn, int of_rank) const
     {
@@ -142,12 +148,21 @@ ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count,
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
     REQUIRE(!comm->complete);
+    comm->finalized = true;
     return ncclSuccess;
 }
 
+/* After finalizing, it would drop bytes that a peer still waits for. */
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    close(comm->lock);
+    REQUIRE(!comm->finalized);
+    delete comm;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    REQUIRE(comm->finalized);
     delete comm;
     return ncclSuccess;
 }
