@@ -313,7 +313,8 @@ static void attend(struct gpu *gpu, const struct pass *pass)
 {
     const struct attender *self = gpu->attender;
     const struct attention *at = pass->attention;
-    if (!at->causal || (at->queries.count == 1 && at->q.rows == self->workload.longest)) {
+    bool is_whole = at->queries.count == 1 && at->q.rows == self->workload.longest;
+    if (!at->causal || (is_whole && !self->always_padded)) {
         for (int segment = 0; segment < at->queries.count; segment++)
             attend_in_place(gpu, pass, segment);
         return;

@@ -13,6 +13,7 @@
 
 #include <stdlib.h>
 
+#include "trainer/cuda/fp8.h"
 #include "trainer/cuda/linear_kernels.h"
 #include "trainer/cuda/loader.h"
 #include "trainer/cuda/product.h"
@@ -21,6 +22,7 @@
 /* In elements. Rows that start on 128 bytes load fastest, and FP8 needs sizes of 16. */
 enum { ROW_MULTIPLE = 64, FP8_ROW_MULTIPLE = 128, FP8_MULTIPLE = 16, VECTOR = 8 };
 enum { PAGE_BYTES = 2 << 20 };
+static const struct fp8_form weight_form = {.wide_range = false};
 
 struct linear {
     struct linear_spec spec;
@@ -30,8 +32,9 @@ struct linear {
     struct matrix w;    /* left out in FP8 */
     struct matrix a, b; /* b is sB */
     struct matrix bias;
-    struct matrix forward, backward; /* FP8 only */
-    float *w_scale, *a_scale, *b_scale;
+    /* FP8 only */
+    struct matrix forward, backward, rounded_a;
+    struct fp8_scale w_scale, a_scale, b_scale, x_scale, dy_scale;
 };
 
 static struct matrix padded_matrix(struct block *block, int rows, int columns)
@@ -56,9 +59,9 @@ static struct matrix f32_matrix(struct block *block, int rows, int columns)
                            columns};
 }
 
-static float *f32_scalar(struct block *block)
+static struct fp8_scale cut_scale(struct block *block)
 {
-    return block_array(block, 1, sizeof(float));
+    return (struct fp8_scale){.cells = block_array(block, FP8_SCALE_CELLS, sizeof(float))};
 }
 
 static struct matrix with_columns(struct matrix matrix, int columns)
@@ -85,9 +88,12 @@ static size_t cut(const struct device *device, struct linear *self)
         self->backward = fp8_matrix(&block, inputs, outputs + low);
         self->a = block_matrix(&block, low, inputs, 0);
         self->b = block_matrix(&block, outputs, low, 0);
-        self->w_scale = f32_scalar(&block);
-        self->a_scale = f32_scalar(&block);
-        self->b_scale = f32_scalar(&block);
+        self->rounded_a = fp8_matrix(&block, low, inputs);
+        self->w_scale = cut_scale(&block);
+        self->a_scale = cut_scale(&block);
+        self->b_scale = cut_scale(&block);
+        self->x_scale = cut_scale(&block);
+        self->dy_scale = cut_scale(&block);
     } else {
         struct matrix whole = padded_matrix(&block, outputs + low, inputs + low);
         struct matrix top = matrix_rows(device, whole, 0, outputs);
@@ -115,10 +121,8 @@ size_t gpu_linear_scratch_bytes(struct gpu *gpu, const struct workload *workload
     f32_matrix(&block, workload->widest, low);
     if (workload->dropout)
         padded_matrix(&block, workload->rows, workload->widest);
-    if (gpu->fp8) {
+    if (gpu->fp8)
         fp8_matrix(&block, workload->rows, workload->widest + low);
-        f32_scalar(&block);
-    }
     return block.next;
 }
 
@@ -150,18 +154,16 @@ static void load(struct gpu *gpu, const struct linear *self, struct matrix w)
     }
 }
 
-static int load_fp8(struct gpu *gpu, const struct linear *self, struct error *error)
+static int load_fp8(struct gpu *gpu, struct linear *self, struct error *error)
 {
     int inputs = self->spec.inputs;
     size_t bytes = (size_t)self->outputs * inputs * element_bytes(gpu->device.type);
     struct matrix w = {gpu_allocate(&gpu->device, bytes, error), self->outputs, inputs, inputs};
     if (!w.data)
         return -1;
-    struct fp8_form form = {.scale = self->w_scale};
     load(gpu, self, w);
-    gpu_fp8_measure(gpu, w, form);
-    gpu_fp8_round(gpu, w, form, self->forward);
-    gpu_fp8_transpose(gpu, w, form.scale, self->backward);
+    gpu_fp8_round(gpu, w, weight_form, &self->w_scale, self->forward);
+    gpu_fp8_transpose(gpu, fp8_columns(self->forward, 0, inputs), self->backward);
     gpu_release(&gpu->device, w.data);
     return 0;
 }
@@ -223,12 +225,11 @@ void gpu_linear_refresh(struct device *device, struct linear *self)
     gpu_pieces_set(gpu, pieces, spec->values);
     if (!self->fp8)
         return;
-    struct fp8_form a_form = {.scale = self->a_scale}, b_form = {.scale = self->b_scale};
-    gpu_fp8_measure(gpu, self->a, a_form);
-    gpu_fp8_measure(gpu, self->b, b_form);
-    gpu_fp8_transpose(gpu, self->a, a_form.scale,
+    gpu_fp8_round(gpu, self->a, weight_form, &self->a_scale, self->rounded_a);
+    gpu_fp8_transpose(gpu, self->rounded_a,
                       fp8_columns(self->backward, self->outputs, self->low_width));
-    gpu_fp8_round(gpu, self->b, b_form, fp8_columns(self->forward, spec->inputs, self->low_width));
+    gpu_fp8_round(gpu, self->b, weight_form, &self->b_scale,
+                  fp8_columns(self->forward, spec->inputs, self->low_width));
 }
 
 static struct operand plain(const struct gpu *gpu, struct matrix matrix)
@@ -256,24 +257,23 @@ static void multiply(struct gpu *gpu, struct operand a, struct operand b, struct
 
 /* `in` is x or dy, with or without its spare columns. Gradients take the form of wider range, and
  * the more exact sums. */
-static void multiply_fp8(struct gpu *gpu, const struct linear *self, bool is_forward,
-                         struct matrix in, struct matrix out)
+static void multiply_fp8(struct gpu *gpu, struct linear *self, bool is_forward, struct matrix in,
+                         struct matrix out)
 {
     struct block scratch = gpu_scratch(gpu);
     struct matrix rounded = fp8_matrix(&scratch, in.rows, in.columns);
-    struct fp8_form form = {.scale = f32_scalar(&scratch),
-                            .wide_range = !is_forward,
+    struct fp8_form form = {.wide_range = !is_forward,
                             .tail = is_forward ? self->spec.inputs : self->outputs,
-                            .head_scale = self->w_scale,
-                            .tail_scale = is_forward ? self->b_scale : self->a_scale};
+                            .head_scale = self->w_scale.cells,
+                            .tail_scale = (is_forward ? self->b_scale : self->a_scale).cells};
+    struct fp8_scale *scale = is_forward ? &self->x_scale : &self->dy_scale;
     if (!gpu_scratch_fits(gpu, &scratch))
         return;
-    gpu_fp8_measure(gpu, in, form);
-    gpu_fp8_round(gpu, in, form, rounded);
+    gpu_fp8_round(gpu, in, form, scale, rounded);
     struct matrix weight = with_columns(is_forward ? self->forward : self->backward, in.columns);
     cudaDataType type = form.wide_range ? CUDA_R_8F_E5M2 : CUDA_R_8F_E4M3;
-    product_run(gpu, (struct product){.a = {rounded, type, false, form.scale},
-                                      .b = {weight, CUDA_R_8F_E4M3, true, self->w_scale},
+    product_run(gpu, (struct product){.a = {rounded, type, false, scale->cells},
+                                      .b = {weight, CUDA_R_8F_E4M3, true, self->w_scale.cells},
                                       .out = plain(gpu, out),
                                       .bias = is_forward ? self->bias.data : NULL,
                                       .fast_sums = is_forward});

@@ -37,23 +37,6 @@ struct dropout {
 void gpu_drop(struct gpu *gpu, struct matrix from, struct dropout dropout, bool adds,
               struct matrix to);
 
-/* How a bf16 matrix becomes FP8: each element is divided by `*scale`. */
-struct fp8_form {
-    float *scale;
-    bool wide_range; /* E5M2, not E4M3 */
-    /* Optional. The columns from `tail` on are first multiplied by *tail_scale / *head_scale: the
-     * scales of the two parts of the matrix that this one will be multiplied by. */
-    int tail;
-    const float *head_scale, *tail_scale;
-};
-
-/* Sets the scale so that the largest element just fits. A NaN makes it NaN. */
-void gpu_fp8_measure(struct gpu *gpu, struct matrix from, struct fp8_form form);
-/* The elements of `to` are bytes. */
-void gpu_fp8_round(struct gpu *gpu, struct matrix from, struct fp8_form form, struct matrix to);
-/* To E4M3. */
-void gpu_fp8_transpose(struct gpu *gpu, struct matrix from, const float *scale, struct matrix to);
-
 #ifdef __cplusplus
 }
 #endif

@@ -2,6 +2,7 @@ cuda_host_sources = \
 	trainer/cuda/attention.c trainer/cuda/attention.h \
 	trainer/cuda/attention_graph.c trainer/cuda/attention_graph.h \
 	trainer/cuda/backend.c \
+	trainer/cuda/contest.c trainer/cuda/contest.h \
 	trainer/cuda/gpu.c trainer/cuda/gpu.h \
 	trainer/cuda/graph.c trainer/cuda/graph.h \
 	trainer/cuda/linear.c trainer/cuda/linear.h \
@@ -10,11 +11,11 @@ cuda_host_sources = \
 	trainer/cuda/product.c trainer/cuda/product.h \
 	trainer/cuda/stage_plan.c trainer/cuda/stage_plan.h
 cuda_kernel_sources = \
-	trainer/cuda/attention_kernels.cu trainer/cuda/elementwise.cu trainer/cuda/learning.cu \
-	trainer/cuda/linear_kernels.cu trainer/cuda/norms.cu
+	trainer/cuda/attention_kernels.cu trainer/cuda/elementwise.cu trainer/cuda/fp8.cu \
+	trainer/cuda/learning.cu trainer/cuda/linear_kernels.cu trainer/cuda/norms.cu
 cuda_kernel_headers = \
-	trainer/cuda/attention_kernels.h trainer/cuda/kernel.cuh trainer/cuda/linear_kernels.h \
-	trainer/cuda/rows.h
+	trainer/cuda/attention_kernels.h trainer/cuda/fp8.h trainer/cuda/kernel.cuh \
+	trainer/cuda/linear_kernels.h trainer/cuda/rows.h
 
 if CUDA
 TIDY_FLAGS += $(CUDA_CPPFLAGS)

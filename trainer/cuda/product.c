@@ -1,16 +1,42 @@
 /* cuBLASLt is column-major, where a row-major matrix reads as its transpose. So it is asked for
- * out^T = b^T a^T: its A is our b, and its B is our a. */
+ * out^T = b^T a^T: its A is our b, and its B is our a.
+ *
+ * It only estimates which of its algorithms is fastest, so its best few are timed on each kind of
+ * large product. They add in different orders. That is left out in f32, whose runs repeat to the
+ * bit. */
 #include "trainer/cuda/product.h"
 
 #include <cublasLt.h>
+#include <stdio.h>
 #include <stdlib.h>
+
+#include "trainer/cuda/contest.h"
 
 /* What NVIDIA recommends from Hopper on. */
 enum { WORKSPACE_BYTES = 32 << 20 };
+/* Products are of one kind if they have the same number of rows, to this multiple. */
+enum { KIND_ROWS = 256, MAX_KINDS = 1024 };
+
+/* All ints, so that two can be compared with memcmp. */
+struct traits {
+    int rows, biased, adds;
+    struct operand_traits {
+        int columns, stride, type, transposed, alignment;
+    } a, b, out;
+};
+
+struct kind {
+    struct traits traits;
+    cublasLtMatmulHeuristicResult_t algorithms[CONTEST_MAX_ENTRANTS];
+    struct contest contest;
+};
 
 struct products {
     cublasLtHandle_t handle;
     void *workspace;
+    bool timed, reported;
+    struct kind *kinds[MAX_KINDS];
+    int kind_count;
 };
 
 struct call {
@@ -20,9 +46,21 @@ struct call {
     cublasLtMatmulPreference_t preference;
 };
 
+static void read_setting(struct gpu *gpu, struct products *products)
+{
+    const char *setting = getenv("DDLORA_PRODUCTS");
+    bool given = setting && *setting, untimed = given && strcmp(setting, "untimed") == 0;
+    products->timed = !untimed && gpu->device.type != ELEMENT_F32;
+    products->reported = given && strcmp(setting, "report") == 0;
+    if (given && !untimed && !products->reported)
+        gpu_fail(gpu, "DDLORA_PRODUCTS is '%s', and the choices are 'untimed' and 'report'",
+                 setting);
+}
+
 struct products *products_create(struct gpu *gpu)
 {
     struct products *products = xcalloc(1, sizeof *products);
+    read_setting(gpu, products);
     cublasStatus_t status = cublasLtCreate(&products->handle);
     if (status != CUBLAS_STATUS_SUCCESS)
         gpu_fail(gpu, "cannot start cuBLASLt: %s", cublasLtGetStatusString(status));
@@ -34,6 +72,10 @@ void products_destroy(struct gpu *gpu)
 {
     if (!gpu->products)
         return;
+    for (int i = 0; i < gpu->products->kind_count; i++) {
+        contest_free(&gpu->products->kinds[i]->contest);
+        free(gpu->products->kinds[i]);
+    }
     gpu_release(&gpu->device, gpu->products->workspace);
     if (gpu->products->handle)
         cublasLtDestroy(gpu->products->handle);
@@ -111,22 +153,125 @@ static void describe_preference(struct call *call, const struct product *product
                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 }
 
-/* cuBLASLt remembers its own choices, so asking each time costs microseconds. */
-static void multiply(struct gpu *gpu, struct call *call, const struct product *product)
+/* Returns how many it found, the likeliest first. cuBLASLt remembers its answers, so asking each
+ * time costs microseconds. */
+static int find_algorithms(const struct gpu *gpu, struct call *call, int wanted,
+                           cublasLtMatmulHeuristicResult_t *algorithms)
 {
-    const struct products *products = gpu->products;
-    cublasLtMatmulHeuristicResult_t best;
     int found = 0;
-    TRY(call,
-        cublasLtMatmulAlgoGetHeuristic(products->handle, call->operation, call->b, call->a,
-                                       call->out, call->out, call->preference, 1, &best, &found));
+    TRY(call, cublasLtMatmulAlgoGetHeuristic(gpu->products->handle, call->operation, call->b,
+                                             call->a, call->out, call->out, call->preference,
+                                             wanted, algorithms, &found));
     TRY(call, found ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED);
+    return call->status == CUBLAS_STATUS_SUCCESS ? found : 0;
+}
+
+static cublasStatus_t multiply_by(const struct gpu *gpu, const struct call *call,
+                                  const struct product *product, const cublasLtMatmulAlgo_t *way)
+{
     const float one = 1, kept = product->adds;
     void *out = product->out.matrix.data;
-    TRY(call,
-        cublasLtMatmul(products->handle, call->operation, &one, product->b.matrix.data, call->b,
-                       product->a.matrix.data, call->a, &kept, out, call->out, out, call->out,
-                       &best.algo, products->workspace, WORKSPACE_BYTES, gpu->stream));
+    return cublasLtMatmul(gpu->products->handle, call->operation, &one, product->b.matrix.data,
+                          call->b, product->a.matrix.data, call->a, &kept, out, call->out, out,
+                          call->out, way, gpu->products->workspace, WORKSPACE_BYTES, gpu->stream);
+}
+
+static void multiply_untimed(const struct gpu *gpu, struct call *call,
+                             const struct product *product)
+{
+    cublasLtMatmulHeuristicResult_t likeliest;
+    find_algorithms(gpu, call, 1, &likeliest);
+    TRY(call, multiply_by(gpu, call, product, &likeliest.algo));
+}
+
+static struct operand_traits traits_of(struct operand of)
+{
+    return (struct operand_traits){of.matrix.columns, of.matrix.stride, of.type, of.transposed,
+                                   (int)alignment_of(of)};
+}
+
+/* Returns NULL for a product that is not timed. */
+static struct kind *kind_of(const struct gpu *gpu, struct call *call, const struct product *product)
+{
+    struct products *products = gpu->products;
+    int rows = product->a.matrix.rows;
+    if (!products->timed || rows < KIND_ROWS || call->status != CUBLAS_STATUS_SUCCESS)
+        return NULL;
+    struct traits traits = {
+        round_up(rows, KIND_ROWS), product->bias != NULL, product->adds,
+        traits_of(product->a),     traits_of(product->b), traits_of(product->out)};
+    for (int i = 0; i < products->kind_count; i++)
+        if (memcmp(&products->kinds[i]->traits, &traits, sizeof traits) == 0)
+            return products->kinds[i];
+    if (products->kind_count == MAX_KINDS)
+        return NULL;
+    struct kind *kind = products->kinds[products->kind_count++] = xcalloc(1, sizeof *kind);
+    kind->traits = traits;
+    kind->contest.entrants = find_algorithms(gpu, call, CONTEST_MAX_ENTRANTS, kind->algorithms);
+    return kind->contest.entrants ? kind : NULL;
+}
+
+struct words {
+    char text[256];
+};
+
+static struct words operand_words(struct operand of)
+{
+    const char *type = of.type == CUDA_R_32F       ? "f32"
+                       : of.type == CUDA_R_16BF    ? "bf16"
+                       : of.type == CUDA_R_8F_E4M3 ? "e4m3"
+                                                   : "e5m2";
+    struct words words;
+    snprintf(words.text, sizeof words.text, "%s[%d,%d]%s", type, of.matrix.rows, of.matrix.columns,
+             of.transposed ? "^T" : "");
+    return words;
+}
+
+static struct words product_words(const struct product *product)
+{
+    struct words words;
+    snprintf(words.text, sizeof words.text, "%.40s %s %.40s %.40s%s",
+             operand_words(product->out).text, product->adds ? "+=" : "=",
+             operand_words(product->a).text, operand_words(product->b).text,
+             product->bias ? " + bias" : "");
+    return words;
+}
+
+static void report(const struct contest *contest, const struct product *product)
+{
+    struct matrix a = product->a.matrix;
+    double best = contest->seconds[contest->winner] * a.rows, first = contest->seconds[0] * a.rows;
+    double operations = 2.0 * a.rows * a.columns * product->out.matrix.columns;
+    fprintf(stderr, "%s: %.0f us, %.0f TFLOP/s by algorithm %d of %d; %.0f us by the first\n",
+            product_words(product).text, 1e6 * best, 1e-12 * operations / best, contest->winner + 1,
+            contest->entrants, 1e6 * first);
+}
+
+/* An algorithm was found for one number of rows, and may refuse another. */
+static bool try_algorithm(const struct gpu *gpu, const struct call *call,
+                          const struct product *product, const cublasLtMatmulAlgo_t *way)
+{
+    cublasLtMatmulHeuristicResult_t needs;
+    return cublasLtMatmulAlgoCheck(gpu->products->handle, call->operation, call->b, call->a,
+                                   call->out, call->out, way, &needs) == CUBLAS_STATUS_SUCCESS &&
+           needs.workspaceSize <= WORKSPACE_BYTES &&
+           multiply_by(gpu, call, product, way) == CUBLAS_STATUS_SUCCESS;
+}
+
+static void multiply(struct gpu *gpu, struct call *call, const struct product *product)
+{
+    struct kind *kind = kind_of(gpu, call, product);
+    if (!kind) {
+        multiply_untimed(gpu, call, product);
+        return;
+    }
+    bool was_decided = kind->contest.decided;
+    int entrant = contest_begin(gpu, &kind->contest, product->a.matrix.rows);
+    if (!try_algorithm(gpu, call, product, &kind->algorithms[entrant].algo))
+        multiply_untimed(gpu, call, product);
+    contest_end(gpu, &kind->contest);
+    if (gpu->products->reported && kind->contest.decided && !was_decided)
+        report(&kind->contest, product);
 }
 
 static void forget(const struct call *call)
@@ -143,8 +288,7 @@ static void forget(const struct call *call)
 
 void product_run(struct gpu *gpu, struct product product)
 {
-    struct matrix a = product.a.matrix;
-    if (gpu->failed || a.rows == 0)
+    if (gpu->failed || product.a.matrix.rows == 0)
         return;
     struct call call = {.status = CUBLAS_STATUS_SUCCESS};
     describe_operation(&call, &product);
@@ -155,8 +299,8 @@ void product_run(struct gpu *gpu, struct product product)
     multiply(gpu, &call, &product);
     forget(&call);
     if (call.status != CUBLAS_STATUS_SUCCESS)
-        gpu_fail(gpu, "cuBLASLt: %s, in a product of [%d, %d]%s and [%d, %d]%s%s",
-                 cublasLtGetStatusString(call.status), a.rows, a.columns,
-                 product.a.transposed ? "^T" : "", product.b.matrix.rows, product.b.matrix.columns,
-                 product.b.transposed ? "^T" : "", product.a.scale ? " in FP8" : "");
+        gpu_fail(gpu, "cuBLASLt: %s, in %s (strides %d, %d and %d; aligned to %u, %u and %u bytes)",
+                 cublasLtGetStatusString(call.status), product_words(&product).text,
+                 product.out.matrix.stride, product.a.matrix.stride, product.b.matrix.stride,
+                 alignment_of(product.out), alignment_of(product.a), alignment_of(product.b));
 }

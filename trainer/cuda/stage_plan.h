@@ -1,5 +1,5 @@
 /* How packed causal segments are shared out among cuDNN calls. cuDNN compiles a kernel for each
- * shape, which takes half a second, so the shapes are few and segments are padded to fit them.
+ * shape, which takes about a second, so the shapes are few and segments are padded to fit them.
  *
  * Ragged, one call takes all segments end to end. Otherwise they are sorted into classes of
  * length, and a call takes some of one class, each padded to that length. A call's unused entries

@@ -82,6 +82,17 @@ float scale_at(const float *scale, const Matrix &of)
 
 char the_handle;
 
+/* There are three algorithms, which differ in the time that they claim to take. */
+constexpr double algorithm_ms[] = {3, 2, 4};
+enum { ALGORITHM_NUMBER = 4, ALGORITHM_COLUMNS };
+
+/* The last takes only the B that it was found for. */
+bool takes(const cublasLtMatmulAlgo_t *algo, cublasLtMatrixLayout_t layout)
+{
+    return algo->data[ALGORITHM_NUMBER] + 1 < std::size(algorithm_ms) ||
+           algo->data[ALGORITHM_COLUMNS] == OF_LAYOUT(uint64_t, COLS);
+}
+
 } // namespace
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *lightHandle)
@@ -95,20 +106,37 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t)
     return CUBLAS_STATUS_SUCCESS;
 }
 
-/* The algorithm remembers the alignments that it was promised. */
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t,
+/* An algorithm remembers the alignments that it was promised. */
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc,
+                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t layout,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatmulPreference_t preference, int,
+                                              cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t results[], int *count)
 {
-    uint64_t *next = results->algo.data;
-    for (auto name :
-         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
-        *next++ = attribute<uint32_t>(cublasLtMatmulPreferenceGetAttribute, preference, name);
-    *count = 1;
+    *count = std::min(wanted, (int)std::size(algorithm_ms));
+    if (setting("STAND_IN_NO_BIAS", 0) && OF_PRODUCT(const void *, BIAS_POINTER))
+        *count = 0;
+    for (int number = 0; number < *count; number++) {
+        uint64_t *next = results[number].algo.data;
+        for (auto name : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+                          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+                          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
+            *next++ = attribute<uint32_t>(cublasLtMatmulPreferenceGetAttribute, preference, name);
+        results[number].algo.data[ALGORITHM_NUMBER] = number;
+        results[number].algo.data[ALGORITHM_COLUMNS] = OF_LAYOUT(uint64_t, COLS);
+    }
     return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t,
+                                       cublasLtMatrixLayout_t, cublasLtMatrixLayout_t Bdesc,
+                                       cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                       const cublasLtMatmulAlgo_t *algo,
+                                       cublasLtMatmulHeuristicResult_t *result)
+{
+    *result = {};
+    return takes(algo, Bdesc) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc, const void *alpha,
@@ -118,14 +146,20 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
                               const cublasLtMatmulAlgo_t *algo, void *, size_t, cudaStream_t stream)
 {
     enter_device(stream);
+    REQUIRE(takes(algo, Bdesc));
+    device_clock_ms += algorithm_ms[algo->data[ALGORITHM_NUMBER]];
     Matrix a(A, Adesc, algo->data[0]), b(B, Bdesc, algo->data[1]);
     Matrix c(C, Cdesc, algo->data[2]), d(D, Ddesc, algo->data[3]);
     bool turn_a = OF_PRODUCT(int32_t, TRANSA) == CUBLAS_OP_T;
     bool turn_b = OF_PRODUCT(int32_t, TRANSB) == CUBLAS_OP_T;
-    if (a.is_fp8())
-        REQUIRE(b.is_fp8() && turn_a && !turn_b && a.suits_fp8() && b.suits_fp8() && d.suits_fp8());
-    else
+    if (a.is_fp8()) {
+        REQUIRE(setting("STAND_IN_CAPABILITY", 90) >= 89 && turn_a && !turn_b);
+        REQUIRE(b.is_fp8() && (a.type == CUDA_R_8F_E4M3 || b.type == CUDA_R_8F_E4M3));
+        REQUIRE(a.suits_fp8() && b.suits_fp8() && d.suits_fp8());
+    } else {
         REQUIRE(a.type == b.type && (d.type == a.type || d.type == CUDA_R_32F));
+        REQUIRE(!OF_PRODUCT(int8_t, FAST_ACCUM));
+    }
     int64_t inner = turn_a ? a.rows : a.columns;
     REQUIRE(d.rows == (turn_a ? a.columns : a.rows) && d.columns == (turn_b ? b.rows : b.columns));
     REQUIRE(inner == (turn_b ? b.columns : b.rows));
@@ -133,7 +167,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
     REQUIRE(dnnl_sgemm(turn_b ? 'T' : 'N', turn_a ? 'T' : 'N', d.columns, d.rows, inner, 1,
                        b.widened().data(), b.rows, a.widened().data(), a.rows, 0, sums.data(),
                        d.rows) == dnnl_success);
-    double factor = *(const float *)alpha * (setting("STAND_IN_FAULTY", 0) ? 1.02 : 1) *
+    long fault = setting("STAND_IN_FAULTY", 0) + a.is_fp8() * setting("STAND_IN_FAULTY_FP8", 0);
+    double factor = *(const float *)alpha * (1 + 1e-3 * (double)fault) *
                     scale_at(OF_PRODUCT(const float *, A_SCALE_POINTER), a) *
                     scale_at(OF_PRODUCT(const float *, B_SCALE_POINTER), b);
     float kept = *(const float *)beta;

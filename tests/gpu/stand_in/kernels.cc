@@ -42,13 +42,14 @@ template <typename Kernel, typename... Arguments>
 static cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, Kernel kernel,
                                       Arguments... arguments)
 {
-    enter_device(config->stream);
-    run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); });
+    dim3 blocks = config->gridDim, threads = config->blockDim;
+    enqueue(config->stream, [=] { run_grid(blocks, threads, [&] { kernel(arguments...); }); });
     return cudaSuccess;
 }
 
 #include "trainer/cuda/attention_kernels.cu"
 #include "trainer/cuda/elementwise.cu"
+#include "trainer/cuda/fp8.cu"
 #include "trainer/cuda/learning.cu"
 #include "trainer/cuda/linear_kernels.cu"
 #include "trainer/cuda/norms.cu"

@@ -1,9 +1,11 @@
 /* The CUDA runtime. Each allocation ends at an unmapped page, starts as NaNs, and faults if the
- * host touches it between a transfer and the next work. Work is done at once, so the order of a
- * stream is not tested. */
+ * host touches it between a transfer and the next work. Our kernels run only when something waits
+ * for them or follows them, so a host that does not wait gets wrong results. */
 #include <sys/mman.h>
 
+#include <cstdint>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <utility>
 
@@ -23,7 +25,11 @@ struct Allocation {
 std::map<const void *, Allocation> allocations;
 size_t used_bytes;
 thread_local int current_gpu = -1;
-char the_stream, an_event;
+char the_stream;
+std::deque<std::function<void()>> waiting;
+/* Places in the stream. The host knows of no work that it has not waited for. */
+uint64_t enqueued, done, awaited;
+int event_count;
 
 size_t rounded(size_t bytes, size_t multiple)
 {
@@ -51,7 +57,30 @@ bool is_allocated(const void *start, size_t bytes)
     return (const char *)start + bytes <= (const char *)first + allocation.bytes;
 }
 
+void run_until(uint64_t place)
+{
+    for (; done < place; done++, waiting.pop_front()) {
+        protect(PROT_READ | PROT_WRITE);
+        waiting.front()();
+    }
+}
+
+cudaError_t await(uint64_t place)
+{
+    run_until(place);
+    awaited = std::max(awaited, place);
+    return cudaSuccess;
+}
+
 } // namespace
+
+struct CUevent_st {
+    bool timed;
+    uint64_t place;
+    double ms;
+};
+
+double device_clock_ms;
 
 bool is_device_memory(const void *address)
 {
@@ -61,7 +90,15 @@ bool is_device_memory(const void *address)
 void enter_device(cudaStream_t stream)
 {
     REQUIRE(stream == (cudaStream_t)&the_stream);
+    run_until(enqueued);
     protect(PROT_READ | PROT_WRITE);
+}
+
+void enqueue(cudaStream_t stream, std::function<void()> work)
+{
+    REQUIRE(stream == (cudaStream_t)&the_stream);
+    waiting.push_back(std::move(work));
+    enqueued++;
 }
 
 cudaError_t cudaMalloc(void **devPtr, size_t size)
@@ -83,6 +120,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
 
 cudaError_t cudaFree(void *devPtr)
 {
+    await(enqueued);
     Allocation allocation = allocations.at(devPtr);
     munmap(allocation.pages, allocation.mapped_bytes + page_bytes);
     used_bytes -= allocation.bytes;
@@ -125,6 +163,7 @@ cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned)
 
 cudaError_t cudaFreeHost(void *ptr)
 {
+    REQUIRE(waiting.empty());
     free(ptr);
     return cudaSuccess;
 }
@@ -162,13 +201,61 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned)
 
 cudaError_t cudaStreamDestroy(cudaStream_t)
 {
-    REQUIRE(allocations.empty());
+    REQUIRE(allocations.empty() && event_count == 0);
     return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned)
+cudaError_t cudaStreamSynchronize(cudaStream_t)
 {
-    *event = (cudaEvent_t)&an_event;
+    return await(enqueued);
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t)
+{
+    return await(enqueued);
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
+{
+    *event = new CUevent_st{!(flags & cudaEventDisableTiming), 0, 0};
+    event_count++;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event)
+{
+    return cudaEventCreateWithFlags(event, cudaEventDefault);
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    delete event;
+    event_count--;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    enqueue(stream, [] {});
+    *event = {event->timed, enqueued, device_clock_ms};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event)
+{
+    return await(event->place);
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event)
+{
+    return event->place <= awaited ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
+{
+    for (cudaEvent_t event : {start, end})
+        REQUIRE(event->timed && event->place > 0 && event->place <= awaited);
+    *ms = (float)(end->ms - start->ms);
     return cudaSuccess;
 }
 
@@ -182,15 +269,3 @@ const char *cudaGetErrorString(cudaError_t error)
 {
     return error == cudaErrorNoDevice ? "no CUDA-capable device is detected" : "out of memory";
 }
-
-#define SUCCEEDS(call)                                                                             \
-    cudaError_t call                                                                               \
-    {                                                                                              \
-        return cudaSuccess;                                                                        \
-    }
-
-SUCCEEDS(cudaEventDestroy(cudaEvent_t))
-SUCCEEDS(cudaEventRecord(cudaEvent_t, cudaStream_t))
-SUCCEEDS(cudaEventSynchronize(cudaEvent_t))
-SUCCEEDS(cudaStreamQuery(cudaStream_t))
-SUCCEEDS(cudaStreamSynchronize(cudaStream_t))

@@ -5,7 +5,9 @@
  *   STAND_IN_GPUS        how many there are (1)
  *   STAND_IN_CAPABILITY  of each (90)
  *   STAND_IN_MIB         its memory (8192)
- *   STAND_IN_FAULTY      if 1, its products are slightly wrong */
+ *   STAND_IN_FAULTY      its products are too large by so many thousandths (0)
+ *   STAND_IN_FAULTY_FP8  the same, for those in FP8 alone
+ *   STAND_IN_NO_BIAS     if 1, it has no algorithm for a product with a bias */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -28,8 +30,12 @@ inline long setting(const char *name, long usual)
     return text ? strtol(text, nullptr, 10) : usual;
 }
 
-/* Comes before any work on device memory. */
+/* Comes before any work on device memory that is done at once. */
 void enter_device(cudaStream_t stream);
+/* For work that is done as late as the order of the stream allows. */
+void enqueue(cudaStream_t stream, std::function<void()> work);
+/* The time that events record passes only by this. */
+extern double device_clock_ms;
 bool is_device_memory(const void *address);
 
 extern uint3 threadIdx, blockIdx;
