@@ -26,5 +26,5 @@ def ddtrain(*words, status=0, **options):
     result = run(*command(*words, **options), status=None)
     if "fp8 needs 8.9" in result.stderr and status == 0:
         pytest.skip("this GPU has no FP8")
-    assert result.returncode == status, result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
     return result

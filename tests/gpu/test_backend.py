@@ -24,6 +24,30 @@ def test_selfcheck_passes(gpu, dtype, layout, monkeypatch):
     assert said.endswith("all checks passed\n")
 
 
+def test_selfcheck_goes_on_after_a_product_is_refused(stand_in, monkeypatch):
+    monkeypatch.setenv("STAND_IN_NO_BIAS", "1")
+    said = ddtrain("selfcheck", dtype="f32", status=1).stdout
+    assert "f32[1,96] = f32[1,144] f32[96,144]^T + bias (strides 104, 152 and 192" in said
+    assert re.search("FAILED  exact linear.*\n  ok      embed", said)
+
+
+def test_a_whole_model_shows_a_tenth_too_much_in_fp8(stand_in, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAULTY_FP8", "100")
+    assert "FAILED  tiny Llama: " in ddtrain("selfcheck", dtype="fp8", status=1).stdout
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_products_go_to_the_fastest_algorithm_unless_runs_must_repeat(stand_in, dtype, monkeypatch):
+    """The samples differ in length, which the stand-in's last algorithm refuses."""
+    monkeypatch.setenv("DDLORA_PRODUCTS", "report")
+    kit.write_model(Path("model"), **SMALL, num_hidden_layers=1)
+    rows = [{"input_ids": [7] * (13 + at % 3)} for at in range(60)]
+    Path("data.jsonl").write_text(json.dumps(rows))
+    said = ddtrain(dtype=dtype, steps=14, batch=20).stderr
+    winners = set(re.findall(r"by algorithm (\d) of 3", said))
+    assert winners == ({"2"} if dtype == "bf16" else set())
+
+
 @pytest.mark.parametrize(
     ("dtype", "layout", "loss_error", "norm_error"),
     [
@@ -125,7 +149,13 @@ def test_a_shape_that_the_kernels_cannot_take_is_refused(stand_in, change, cause
 @pytest.mark.parametrize(
     ("setting", "dtype", "cause"),
     [
-        ("STAND_IN_FAULTY=1", "bf16", "stand-in 0 fails the check 'linear, three parts'"),
+        ("STAND_IN_FAULTY=20", "bf16", "stand-in 0 fails the check 'linear, three parts'"),
+        (
+            "STAND_IN_FAULTY_FP8=30",
+            "fp8",
+            "'linear, three parts' (see ddtrain selfcheck): y is off",
+        ),
+        ("DDLORA_PRODUCTS=timed", "bf16", "the choices are 'untimed' and 'report'"),
         ("STAND_IN_CAPABILITY=75", "bf16", "capability 7.5, and training needs 8.0 or more"),
         ("STAND_IN_CAPABILITY=86", "fp8", "capability 8.6, and --dtype fp8 needs 8.9 or more"),
         ("STAND_IN_GPUS=0", "bf16", "no CUDA-capable device"),

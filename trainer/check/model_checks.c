@@ -7,6 +7,8 @@
 enum { LONGEST = 17, ROWS = 31, PROMPT = 11 };
 static const int lengths[] = {LONGEST, 5, 9};
 static const volatile int never;
+/* Much of a random model's loss is there whatever it computes. */
+static const double loss_weight = 4;
 
 static const struct llama_config tiny = {.hidden = 48,
                                          .ffn = 80,
@@ -53,10 +55,13 @@ static int find_loss(struct random_llama *model, bool backward, double *loss, st
 static void keep_training(struct rig *rig, const struct adapter *adapter, double loss)
 {
     *rig_keep(rig, "the loss", 1) = (float)loss;
+    rig->results[rig->result_count - 1].size_weight = loss_weight;
+    rig_keep_floats(rig, "the whole gradient", adapter->gradients, adapter->length);
     for (size_t t = 0; t < adapter->tensor_count; t++) {
         const struct adapter_tensor *tensor = &adapter->tensors[t];
         rig_keep_floats(rig, tensor->module, adapter->gradients + tensor->at,
                         (size_t)tensor->rows * tensor->columns);
+        rig->results[rig->result_count - 1].size_weight = 0;
     }
 }
 

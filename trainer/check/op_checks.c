@@ -124,6 +124,33 @@ static void check_linear(struct rig *rig, const void *argument)
     rig->ops->linear_destroy(rig->device, linear);
 }
 
+/* A backend may keep a scale from one call to the next. */
+static void check_changing_sizes(struct rig *rig, const void *argument)
+{
+    static const float bounds[] = {1, 1, 4, 0x1p20f, 0x1p-20f, 0x1p-21f};
+    const struct linear_shape *shape = argument;
+    struct linear_spec spec = spec_of(rig, shape);
+    int spare = rig->ops->linear_needs(rig->device, &spec).spare_columns;
+    struct linear *linear = create(rig, &spec, shape->rows);
+    if (!linear)
+        return;
+    rig->ops->linear_refresh(rig->device, linear);
+    struct matrix low = rig_matrix(rig, shape->rows, shape->rank, 0, 1);
+    for (size_t i = 0; i < COUNT_OF(bounds); i++) {
+        struct matrix x = rig_matrix(rig, shape->rows, spec.inputs, spare, bounds[i]);
+        struct matrix dy = rig_matrix(rig, shape->rows, shape->outputs[0], spare, bounds[i]);
+        struct matrix y = rig_matrix(rig, shape->rows, shape->outputs[0], 0, 1);
+        struct matrix dx = rig_matrix(rig, shape->rows, spec.inputs, 0, 1);
+        if (rig->failed)
+            break;
+        rig->ops->linear_forward(rig->device, linear, x, NULL, low, y);
+        rig->ops->linear_backward(rig->device, linear, dy, NULL, low, dx);
+        rig_keep_matrix(rig, "y", y);
+        rig_keep_matrix(rig, "dx", dx);
+    }
+    rig->ops->linear_destroy(rig->device, linear);
+}
+
 static void check_embed(struct rig *rig, const void *argument)
 {
     const struct linear_shape *shape = argument;
@@ -431,6 +458,9 @@ const struct check op_checks[] = {
     {"linear, one row, rank 1, no dx",
      LINEAR(.rows = 1, .inputs = 176, .outputs = {64}, .rank = 1, .no_dx = true), false},
     {"linear, no adapter", LINEAR(.rows = 301, .inputs = 144, .outputs = {208}), false},
+    {"linear, inputs of changing sizes", check_changing_sizes,
+     &(const struct linear_shape){.rows = 257, .inputs = 48, .outputs = {32}, .rank = 16},
+     EXACT_AS_PRODUCTS, true},
     {"head", LINEAR(.rows = 23, .inputs = 48, .outputs = {1003}, .exact = true), true},
     {"exact linear, bias, one row",
      LINEAR(.rows = 1, .inputs = 144, .outputs = {96}, .bias = true, .exact = true), false},

@@ -2,7 +2,9 @@
 
 #include <assert.h>
 
-enum { GUARD_COLUMNS = 8 };
+#include "base/buffer.h"
+
+enum { GUARD_COLUMNS = 8, MAX_RESULTS_TOLD = 4 };
 /* Large enough to spoil any result that reads it. */
 static const float rubbish = 16384;
 /* One wrong element among many hardly moves the norm, so the largest error counts too. */
@@ -70,7 +72,7 @@ float *rig_keep(struct rig *rig, const char *name, size_t count)
     assert(rig->result_count < RIG_MAX_RESULTS);
     float *values = arena_array(&rig->arena, count, sizeof *values);
     rig->results[rig->result_count++] =
-        (struct rig_result){arena_strdup(&rig->arena, name), values, count};
+        (struct rig_result){arena_strdup(&rig->arena, name), values, count, count, 1};
     return values;
 }
 
@@ -98,6 +100,7 @@ void rig_keep_matrix(struct rig *rig, const char *name, struct matrix matrix)
     size_t count = (size_t)matrix.rows * matrix.stride;
     void *host = arena_array(&rig->arena, count, element_bytes(type));
     float *values = rig_keep(rig, name, (size_t)matrix.rows * matrix.columns);
+    rig->results[rig->result_count - 1].columns = matrix.columns;
     fetch(rig, host, matrix.data, count * element_bytes(type));
     for (size_t at = 0; at < count && !rig->failed; at++) {
         int column = (int)(at % matrix.stride);
@@ -108,35 +111,83 @@ void rig_keep_matrix(struct rig *rig, const char *name, struct matrix matrix)
     }
 }
 
-static double relative_error(const struct rig_result *expected, const struct rig_result *actual)
+/* A NaN is as far off as can be. */
+static double off_at(const struct rig_result *expected, const struct rig_result *actual, size_t at)
 {
-    double norm = 0, error_norm = 0, largest = 0, largest_error = 0;
+    double off = (double)actual->values[at] - expected->values[at];
+    return isnan(off) ? INFINITY : off;
+}
+
+static struct deviation deviation_of(const struct rig_result *expected,
+                                     const struct rig_result *actual)
+{
+    double norm = 0, error_norm = 0, along = 0, largest = 0, largest_error = 0;
     for (size_t i = 0; i < expected->count; i++) {
-        double value = expected->values[i], off = actual->values[i] - value;
+        double value = expected->values[i], off = off_at(expected, actual, i);
         norm += value * value;
         error_norm += off * off;
+        along += off * value;
         largest = fmax(largest, fabs(value));
         largest_error = fmax(largest_error, fabs(off));
     }
-    if (!isfinite(error_norm))
-        return INFINITY;
-    if (error_norm == 0)
-        return 0;
-    return fmax(sqrt(error_norm / norm), largest_error_weight * largest_error / largest);
+    if (error_norm == 0 || !isfinite(error_norm))
+        return (struct deviation){error_norm, error_norm};
+    return (struct deviation){
+        fmax(sqrt(error_norm / norm), largest_error_weight * largest_error / largest),
+        expected->size_weight * fabs(along) / norm};
 }
 
-int rig_compare(const struct rig *expected, const struct rig *actual, double tolerance,
-                double *worst, struct error *error)
+/* Which elements are wrong says much about why. */
+static void tell_places(struct buffer *text, const struct rig_result *expected,
+                        const struct rig_result *actual)
+{
+    size_t worst = 0, first = 0, last = 0, count = 0, columns = expected->columns;
+    for (size_t i = 0; i < expected->count; i++)
+        if (fabs(off_at(expected, actual, i)) > fabs(off_at(expected, actual, worst)))
+            worst = i;
+    for (size_t i = 0; i < expected->count; i++) {
+        if (fabs(off_at(expected, actual, i)) < fabs(off_at(expected, actual, worst)) / 4)
+            continue;
+        first = count++ ? first : i;
+        last = i;
+    }
+    buffer_printf(text,
+                  "[%zu, %zu] is %.4g for %.4g; %zu of %zu x %zu nearly as bad, in rows %zu-%zu",
+                  worst / columns, worst % columns, actual->values[worst], expected->values[worst],
+                  count, expected->count / columns, columns, first / columns, last / columns);
+}
+
+static void tell_wrong(struct buffer *text, const struct rig_result *expected,
+                       const struct rig_result *actual, struct deviation tolerance)
+{
+    struct deviation off = deviation_of(expected, actual);
+    bool in_size = off.error <= tolerance.error;
+    buffer_printf(text, "%s%s is off%s by %.2g, and %.2g is allowed (", text->length ? "; " : "",
+                  expected->name, in_size ? " in size" : "", in_size ? off.size : off.error,
+                  in_size ? tolerance.size : tolerance.error);
+    tell_places(text, expected, actual);
+    buffer_printf(text, ")");
+}
+
+int rig_compare(const struct rig *expected, const struct rig *actual, struct deviation tolerance,
+                struct deviation *worst, struct error *error)
 {
     if (expected->failed || actual->failed)
         return error_set(error, "%s", (actual->failed ? actual : expected)->error.text);
     assert(expected->result_count > 0 && expected->result_count == actual->result_count);
+    struct buffer text = {0};
+    int wrong = 0;
     for (int i = 0; i < expected->result_count; i++) {
-        double off = relative_error(&expected->results[i], &actual->results[i]);
-        *worst = fmax(*worst, off);
-        if (off > tolerance)
-            return error_set(error, "%s is off by %.2g, and %.2g is allowed",
-                             expected->results[i].name, off, tolerance);
+        struct deviation off = deviation_of(&expected->results[i], &actual->results[i]);
+        *worst = (struct deviation){fmax(worst->error, off.error), fmax(worst->size, off.size)};
+        if ((off.error > tolerance.error || off.size > tolerance.size) &&
+            wrong++ < MAX_RESULTS_TOLD)
+            tell_wrong(&text, &expected->results[i], &actual->results[i], tolerance);
     }
-    return 0;
+    if (wrong > MAX_RESULTS_TOLD)
+        buffer_printf(&text, "; and %d more", wrong - MAX_RESULTS_TOLD);
+    if (wrong)
+        error_write(error, "%s", buffer_text(&text));
+    buffer_free(&text);
+    return wrong ? -1 : 0;
 }

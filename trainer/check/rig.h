@@ -10,7 +10,8 @@ enum { RIG_MAX_RESULTS = 96, RIG_MAX_BLOCKS = 64 };
 struct rig_result {
     const char *name;
     float *values;
-    size_t count;
+    size_t count, columns;
+    double size_weight; /* 1, or 0 for a result that is made from a few rounded numbers */
 };
 
 struct rig {
@@ -46,6 +47,12 @@ void rig_keep_double(struct rig *rig, const char *name, const double *value);
 /* Of a whole matrix from rig_matrix. */
 void rig_keep_matrix(struct rig *rig, const char *name, struct matrix matrix);
 
-/* Raises `*worst` to the largest relative error, and fails if that is above the tolerance. */
-int rig_compare(const struct rig *expected, const struct rig *actual, double tolerance,
-                double *worst, struct error *error);
+/* Relative to the expected result. Rounding seldom makes a whole result larger or smaller, as a
+ * lost term or a wrong factor does, so that part of the error can be held to less. */
+struct deviation {
+    double error, size;
+};
+
+/* Raises `*worst` to the largest deviations, and fails if one is above the tolerance. */
+int rig_compare(const struct rig *expected, const struct rig *actual, struct deviation tolerance,
+                struct deviation *worst, struct error *error);

@@ -6,19 +6,20 @@
 
 static const struct check *const check_lists[] = {op_checks, model_checks};
 
-static double tolerance_of(const struct check *check, const struct device *device,
-                           enum precision precision)
+static struct deviation tolerance_of(const struct check *check, const struct device *device,
+                                     enum precision precision)
 {
-    static const double tolerances[][4] = {
-        [PRECISION_F32] = {1e-5, 2e-5, 2e-5, 1e-4},
-        [PRECISION_BF16] = {1e-5, 1e-2, 1e-2, 5e-2},
-        [PRECISION_FP8] = {1e-5, 1e-2, 8e-2, 5e-1},
+    /* Rounding to FP8 alone gives about {0.06, 0.004} in a product, and {0.21, 0.05} in a model. */
+    static const struct deviation tolerances[][4] = {
+        [PRECISION_F32] = {{1e-5, 1e-5}, {2e-5, 2e-5}, {2e-5, 2e-5}, {1e-4, 1e-4}},
+        [PRECISION_BF16] = {{1e-5, 1e-5}, {1e-2, 1e-2}, {1e-2, 1e-2}, {5e-2, 5e-2}},
+        [PRECISION_FP8] = {{1e-5, 1e-5}, {1e-2, 1e-2}, {8e-2, 2e-2}, {0.35, 0.1}},
     };
     return tolerances[device->type == ELEMENT_F32 ? PRECISION_F32 : precision][check->exactness];
 }
 
 static int run_check(const struct check *check, struct device *device, enum precision precision,
-                     double *worst, struct error *error)
+                     struct deviation *worst, struct error *error)
 {
     struct device *reference = reference_backend.open(NULL, error);
     struct rig expected, actual;
@@ -36,7 +37,7 @@ static int run_check(const struct check *check, struct device *device, enum prec
 
 int selfcheck_briefly(struct device *device, enum precision precision, struct error *error)
 {
-    double worst = 0;
+    struct deviation worst = {0};
     for (size_t list = 0; list < COUNT_OF(check_lists); list++)
         for (const struct check *check = check_lists[list]; check->name; check++)
             if (check->brief && run_check(check, device, precision, &worst, error) < 0)
@@ -56,7 +57,8 @@ static int tell(const struct ddlora *job, const char *name, int result, double w
     return result < 0;
 }
 
-/* Returns the number of failures, or -1. */
+/* Returns the number of failures, or -1. A device's failure sticks, so the next check gets a new
+ * one. */
 static int check_precision(struct ddlora *job, enum precision precision)
 {
     struct device *device = device_open(job, precision, &job->error);
@@ -68,9 +70,14 @@ static int check_precision(struct ddlora *job, enum precision precision)
     for (size_t list = 0; list < COUNT_OF(check_lists); list++) {
         for (const struct check *check = check_lists[list]; check->name; check++) {
             struct error why;
-            double worst = 0;
+            struct deviation worst = {0};
             int result = run_check(check, device, precision, &worst, &why);
-            failures += tell(job, check->name, result, worst, &why);
+            if (!tell(job, check->name, result, worst.error, &why))
+                continue;
+            failures++;
+            device_close(device);
+            if (!(device = device_open(job, precision, &job->error)))
+                return error_prefix(&job->error, "the other checks cannot run");
         }
     }
     device_close(device);
