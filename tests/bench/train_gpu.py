@@ -3,12 +3,14 @@
     python tests/bench/train_gpu.py [--shape llama-3.2-1b] [--model DIR]
 
 Both sides train rank 16 on all linears, on whole documents and on short samples, which both pack.
-Every step takes the same samples, so the losses show the sides learning alike. Times are medians of
+Every step takes the same samples, so the losses show the sides learning alike; it fails if their
+first gradients or their gains differ. Times are medians of
 whole optimizer steps after a warm-up. Memory is the most that the side held on the GPU.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import statistics
@@ -16,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -33,6 +36,7 @@ SHAPES = {
 }
 CHECKPOINTED, COMPILED, FLEX = "checkpointed", "compiled", "compiled, flex attention"
 LR = 2e-4
+TOLERANCES = {"bf16": 0.05, "fp8": 0.2}
 
 
 def make_model(args, work):
@@ -141,24 +145,41 @@ def run_peft(args, model, start, packs, setting):
 
 
 def report(args, name, measure, *arguments):
-    """Returns tokens a second, or 0 after a failure, which must not cost the other figures."""
+    """Returns nothing after a failure, which must not cost the other figures."""
     torch.cuda.empty_cache()
     try:
         steps, used_bytes = measure(args, *arguments)
     except Exception as failure:
-        print(f"{name:42} failed: {str(failure).strip()[-600:]}", flush=True)
-        return 0
+        traceback.print_exc()
+        print(f"{name:42} failed: {str(failure).strip()[-200:]}", flush=True)
+        return {}
     rate = args.packs * args.seq_len / statistics.median(step["seconds"] for step in steps[1:])
     losses = " ".join(f"{step['loss']:.3f}" for step in steps)
     learning = f"grad_norm {steps[0]['grad_norm']:.3f}, losses {losses}"
     print(f"{name:42} {rate:7.0f} tokens/s {used_bytes / 2**30:5.1f} GiB   {learning}", flush=True)
-    return rate
+    gain = steps[0]["loss"] - steps[-1]["loss"]
+    return {"rate": rate, "first gradient norm": steps[0]["grad_norm"], "fall in loss": gain}
 
 
-def summarise(workload, rates):
+def learns_alike(workload, dtype, results):
+    """As PEFT does in the first of its settings that ran."""
+    ours, alike = results[workload, dtype], True
+    peers = (results.get((workload, each)) for each in (CHECKPOINTED, COMPILED, FLEX))
+    theirs = next(filter(None, peers), None)
+    for name in ("first gradient norm", "fall in loss") if ours and theirs else ():
+        if not math.isclose(ours[name], theirs[name], rel_tol=TOLERANCES[dtype]):
+            print(f"{workload}, {dtype}: the {name} is {ours[name]:.4g}, PEFT's {theirs[name]:.4g}")
+            alike = False
+    return alike
+
+
+def summarise(workload, results):
+    def rate(side):
+        return results.get((workload, side), {}).get("rate", 0)
+
     def times(ours, *theirs):
-        best = max(rates.get((workload, each), 0) for each in theirs)
-        return f"{rates[workload, ours] / best:.2f}x" if best else "?"
+        best = max(map(rate, theirs))
+        return f"{rate(ours) / best:.2f}x" if best and rate(ours) else "?"
 
     fastest = CHECKPOINTED, COMPILED, FLEX
     print(
@@ -172,11 +193,11 @@ def compare(args, work):
     model = make_model(args, work)
     start = [weight.detach().clone() for weight in model.parameters() if weight.requires_grad]
     packs = {each: list(make_packs(args, each, model.config.vocab_size)) for each in args.workloads}
-    rates = {}
-    for dtype in ("bf16", "fp8"):
+    results = {}
+    for dtype in args.dtypes:
         for workload in args.workloads:
             name = f"{workload}, ddtrain {dtype}"
-            rates[workload, dtype] = report(args, name, run_ddtrain, work, packs[workload], dtype)
+            results[workload, dtype] = report(args, name, run_ddtrain, work, packs[workload], dtype)
     for setting in (CHECKPOINTED, COMPILED, FLEX):
         for workload in args.workloads:
             if setting in args.settings and (setting != FLEX or workload == "short"):
@@ -184,10 +205,11 @@ def compare(args, work):
                     f"{workload}, PEFT {setting}",
                     (model, start, packs[workload], setting),
                 )
-                rates[workload, setting] = report(args, name, run_peft, *given)
+                results[workload, setting] = report(args, name, run_peft, *given)
     for workload in args.workloads:
-        summarise(workload, rates)
-    return all(rates[workload, "bf16"] for workload in args.workloads)
+        summarise(workload, results)
+    alike = [learns_alike(each, dtype, results) for each in args.workloads for dtype in args.dtypes]
+    return all(alike) and all(results.values())
 
 
 def main():
@@ -200,6 +222,7 @@ def main():
     workloads, settings = ["long", "short"], [CHECKPOINTED, COMPILED, FLEX]
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--settings", nargs="*", choices=settings, default=settings)
+    parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     parser.add_argument("--peer-device", default="cuda", help=argparse.SUPPRESS)
     args = parser.parse_args()
     torch._dynamo.config.recompile_limit = 64
