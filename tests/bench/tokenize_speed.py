@@ -1,69 +1,42 @@
-"""Tokenizing speed, ours beside `tokenizers`, on one thread each and in CPU time.
+"""Tokenizing a file of text rows: ddtrain up to its first step, beside a script that only reads the
+rows and gives them to `tokenizers`, in its fastest call. Both use every core.
 
-    python tests/bench/tokenize_speed.py [FILE...]
-
-A file's lines are the texts. Without files: Python's standard library as code, and Python's manual
-as prose. Every run starts with a fresh tokenizer, so no cache is warm.
+    python tests/bench/tokenize_speed.py [MEGABYTES...]
 """
 
-import os
 import sys
-import sysconfig
 import tempfile
-import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
-os.environ["TOKENIZERS_PARALLELISM"] = "false"
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from first_step import first_step, measure, write_data, write_tiny_model
+from timing import report
 
-from tokenizers import Tokenizer  # noqa: E402
-
-from data.kit import Driver, smol_folder, write_llama_tokenizer  # noqa: E402
-
-RUNS = 3
-
-
-def corpora():
-    if files := sys.argv[1:]:
-        return {Path(name).name: Path(name).read_text().splitlines() for name in files}
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return {"code": [path.read_text() for path in modules], "prose": [*topics.values()]}
+PEER = """
+import itertools, json, sys, tokenizers
+tokenizer, total = tokenizers.Tokenizer.from_file(sys.argv[1] + "/tokenizer.json"), 0
+texts = (json.loads(line)["text"] for line in open(sys.argv[2]))
+while batch := list(itertools.islice(texts, 1000)):
+    total += sum(min(len(each) + 1, 1024) for each in tokenizer.encode_batch_fast(batch))
+print(total)
+"""
 
 
-def ours(folder, texts):
-    with Driver() as driver:
-        answer = driver("encode", model=folder, texts=texts, timed=True)
-    return answer["seconds"], answer["tokens"]
+def compare(name, model, data, megabytes):
+    ours, _, we_said = min(first_step(model, data) for _ in range(2))
+    theirs, _, they_said = min(measure([sys.executable, "-c", PEER, model, data]) for _ in range(2))
+    assert f" {they_said.split()[0]} tokens" in we_said, (we_said, they_said)
+    report(f"Tokenizing {megabytes:g} MB for {name}", ours, "tokenizers", theirs, "s", target=2)
 
 
-def theirs(folder, texts):
-    """The call without offsets, which is their fastest. Ours always gives them."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    start = time.process_time()
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-    return time.process_time() - start, sum(map(len, encodings))
-
-
-def compare(model, folder, corpus, texts):
-    megabytes = sum(len(text.encode()) for text in texts) / 1e6
-    our_time, our_count = min(ours(folder, texts) for _ in range(RUNS))
-    their_time, their_count = min(theirs(folder, texts) for _ in range(RUNS))
-    assert our_count == their_count
-    print(
-        f"{model:8} {corpus:14} {megabytes:6.1f} {megabytes / our_time:10.1f} "
-        f"{megabytes / their_time:16.1f} {their_time / our_time:6.1f}x"
-    )
-
-
-def main():
-    print(f"{'model':8} {'text':14} {'MB':>6} {'ours MB/s':>10} {'tokenizers MB/s':>16}   ratio")
+def main(sizes):
     with tempfile.TemporaryDirectory() as scratch:
-        models = {"SmolLM2": smol_folder(), "Llama 3": write_llama_tokenizer(Path(scratch))}
-        for model, folder in models.items():
-            for corpus, texts in corpora().items():
-                compare(model, folder, corpus, texts)
+        names = ("SmolLM2", "Llama 3")
+        models = {name: write_tiny_model(Path(scratch, name), name) for name in names}
+        for megabytes in sizes:
+            data = write_data(Path(scratch, "rows"), megabytes, lambda draw: {"text": draw(4)})
+            for name, model in models.items():
+                compare(name, model, data, megabytes)
 
 
 if __name__ == "__main__":
-    main()
+    main([*map(float, sys.argv[1:])] or [2, 20])

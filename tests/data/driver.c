@@ -2,7 +2,6 @@
  * its answer, or {"error": HEX}. The tokenizer stays open while requests name the same model. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "trainer/data/json_fields.h"
 #include "trainer/data/model_folder.h"
@@ -45,11 +44,6 @@ static json_t *hex_of(const void *bytes, size_t length)
 static json_t *hex_of_fingerprint(struct fingerprint fingerprint)
 {
     return hex_of(fingerprint.bytes, sizeof fingerprint.bytes);
-}
-
-static double cpu_seconds(void)
-{
-    return (double)clock() / CLOCKS_PER_SEC;
 }
 
 static bool open_tokenizer(const json_t *request)
@@ -125,7 +119,6 @@ static json_t *describe_tokens(const struct tokens *tokens)
     return answer;
 }
 
-/* With "timed", only the count of tokens and the time are wanted. */
 static json_t *encode(const json_t *request)
 {
     if (!open_tokenizer(request))
@@ -135,28 +128,22 @@ static json_t *encode(const json_t *request)
     const json_t *texts = json_object_get(request, "texts");
     json_t *encodings = json_array();
     struct tokens tokens = {0};
-    json_int_t total = 0;
     int result = 0;
-    bool timed = field_is_set(request, "timed");
-    double start = cpu_seconds();
     for (size_t i = 0; i < json_array_size(texts) && result == 0; i++) {
         const json_t *text = json_array_get(texts, i);
         tokens.count = 0;
         result = tokenizer_encode(tokenizer, json_string_value(text), 0, json_string_length(text),
                                   specials, &tokens, &error);
-        total += (json_int_t)tokens.count;
-        if (!timed)
-            json_array_append_new(encodings, describe_tokens(&tokens));
+        json_array_append_new(encodings, describe_tokens(&tokens));
     }
-    double seconds = cpu_seconds() - start;
     tokens_free(&tokens);
     if (result < 0) {
         json_decref(encodings);
         return NULL;
     }
-    return json_pack("{so sI sf si si so}", "encodings", encodings, "tokens", total, "seconds",
-                     seconds, "size", tokenizer_size(tokenizer), "bos", tokenizer_bos(tokenizer),
-                     "fingerprint", hex_of_fingerprint(tokenizer_fingerprint(tokenizer)));
+    return json_pack("{so si si so}", "encodings", encodings, "size", tokenizer_size(tokenizer),
+                     "bos", tokenizer_bos(tokenizer), "fingerprint",
+                     hex_of_fingerprint(tokenizer_fingerprint(tokenizer)));
 }
 
 static json_t *prompt(const json_t *request)
@@ -215,7 +202,7 @@ static json_t *pack(struct dataset *dataset, const json_t *request)
                      "step_targets", (json_int_t)size.targets);
 }
 
-static void add_summary(json_t *answer, const struct dataset *dataset, double seconds)
+static void add_summary(json_t *answer, const struct dataset *dataset)
 {
     const struct dataset_summary *summary = dataset_summary(dataset);
     json_t *notes = json_array();
@@ -227,7 +214,6 @@ static void add_summary(json_t *answer, const struct dataset *dataset, double se
                                   (json_int_t)summary->targets, "longest", summary->longest,
                                   "fingerprint", hex_of_fingerprint(summary->fingerprint)));
     json_object_set_new(answer, "notes", notes);
-    json_object_set_new(answer, "seconds", json_real(seconds));
 }
 
 /* With "pause", says that the file is open and waits for a line before it reads any sample. */
@@ -243,16 +229,14 @@ static json_t *data(const json_t *request)
         .vocab_size = number_or(request, "vocab_size", tokenizer_size(tokenizer)),
         .threads = number_or(request, "threads", 3),
     };
-    double start = cpu_seconds();
     struct dataset *dataset = dataset_open(field_text(request, "path"), chat, &options, &error);
-    double seconds = cpu_seconds() - start;
     if (dataset && field_is_set(request, "pause")) {
         puts("{}");
         getchar();
     }
     json_t *answer = dataset ? pack(dataset, request) : NULL;
     if (answer)
-        add_summary(answer, dataset, seconds);
+        add_summary(answer, dataset);
     dataset_close(dataset);
     chat_close(chat);
     return answer;

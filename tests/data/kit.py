@@ -1,4 +1,4 @@
-"""The driver, and the models that the data tests and the tokenizer benchmark share."""
+"""The driver, and the models that the data tests and benchmarks share."""
 
 import base64
 import importlib.metadata

@@ -261,7 +261,7 @@ def test_threads_change_neither_the_samples_nor_which_bad_row_is_named(load):
     rows[5000]["unused"] = "x" * (3 << 20)
     one, *others = (load(rows, threads=threads, seq_len=99, stride=97) for threads in (1, 2, 9))
     assert len(one["notes"]) == 2
-    assert all({**other, "seconds": 0} == {**one, "seconds": 0} for other in others)
+    assert others == [one, one]
     rows[7000:] = [{"text": k} for k in range(50_000)]
     for threads in (1, 9):
         with pytest.raises(Refused, match='rows.jsonl:7001: "text" should be a string'):

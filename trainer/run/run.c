@@ -1,12 +1,14 @@
 #include "trainer/run/run.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "trainer/check/selfcheck.h"
 #include "trainer/data/model_folder.h"
 #include "trainer/devices.h"
 
 enum { DEFAULT_BATCH = 32, WARMUP_PERCENT = 3, LONGEST_DEFAULT_WARMUP = 100 };
+enum { SLOW_TO_READ_BYTES = 500000000 };
 
 /* What the user gave, else what --init-adapter has, else the family's default. */
 static int choose_lora(struct run *run, struct lora *lora, struct error *error)
@@ -55,6 +57,10 @@ static int open_model(struct run *run, const char *folder, struct error *error)
 
 static struct samples *open_samples(struct run *run, const char *path, struct error *error)
 {
+    struct stat status;
+    if (stat(path, &status) == 0 && status.st_size > SLOW_TO_READ_BYTES)
+        job_announce(run->job, "checking every row of %s (%.1f GB)", path,
+                     (double)status.st_size / 1e9);
     struct samples *samples = run->family->open_samples(run->model, path, error);
     if (!samples)
         return NULL;
