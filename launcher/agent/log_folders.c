@@ -81,7 +81,7 @@ struct log_filter *log_filter_create(const struct job *job, const char *rank_fol
         return NULL;
     struct log_filter *filter = xcalloc(1, sizeof *filter);
     char *path = xasprintf("%s/../filtered_%s.log", rank_folder, stream == 1 ? "stdout" : "stderr");
-    char *label = streams_tee_prefix(job, rank, local_rank);
+    char *label = streams_tee_prefix(job, job->host, rank, local_rank);
     filter->wanted = wanted;
     filter->fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     lines_init(&filter->lines, label, LINES_VERBATIM);

@@ -43,6 +43,10 @@ static const struct {
     [FLAG_VERSION] = {"version", 0, NULL, "print the version"},
     [FLAG_HELP] = {"help", 'h', NULL, "print this help"},
 
+    [FLAG_LINE_PREFIX] = {"log-line-prefix-template", 0, "TEXT",
+                          "for --tee, as in '${hostname}:${rank}: '"},
+    [FLAG_EXIT_BARRIER_TIMEOUT] = {"exit-barrier-timeout", 0, "S",
+                                   "accepted; a job ends with its last rank"},
     [FLAG_NPROC_PER_NODE] = {"nproc-per-node", 0, "N", "ranks on each node, or gpu, cpu or auto"},
     [FLAG_NNODES] = {"nnodes", 0, "N|MIN:MAX", "how many nodes the job needs and can use"},
     [FLAG_MAX_RESTARTS] = {"max-restarts", 0, "N", "start the job again after a failure (0)"},
@@ -173,7 +177,7 @@ int flags_parse(struct flags *flags, int argc, char **argv, struct error *error)
             hide_from_ps(value ? (char *)value : argv[at]);
     }
     strv_add_all(&flags->command, argv + at);
-    for (int flag = FIRST_TORCHRUN_FLAG; flag < FLAG_COUNT; flag++)
+    for (int flag = FIRST_PET_FLAG; flag < FLAG_COUNT; flag++)
         if (!flags->values[flag].count && flag != FLAG_LOGS_SPECS && flag != FLAG_NUMA_BINDING &&
             read_default(flags, flag, error) < 0)
             return -1;
@@ -246,9 +250,10 @@ static void print_help(void)
          "  stop    let a job save, and end it\n"
          "\n"
          "Options:");
-    print_flags(0, FIRST_TORCHRUN_FLAG);
+    print_flags(0, FIRST_PET_FLAG);
     puts("\nAs in torchrun:");
     print_flags(FIRST_TORCHRUN_FLAG, FLAG_COUNT);
+    print_flags(FIRST_PET_FLAG, FIRST_TORCHRUN_FLAG);
     puts("\n"
          "For doctor and status:\n"
          "      --json                      print JSON\n"

@@ -38,6 +38,12 @@ enum flag {
     FLAG_VERSION,
     FLAG_HELP,
 
+    /* torchrun's later flags stand apart, so that they take no abbreviation from its earlier ones.
+     */
+    FIRST_PET_FLAG,
+    FLAG_LINE_PREFIX = FIRST_PET_FLAG,
+    FLAG_EXIT_BARRIER_TIMEOUT,
+
     FIRST_TORCHRUN_FLAG,
     FLAG_NPROC_PER_NODE = FIRST_TORCHRUN_FLAG,
     FLAG_NNODES,

@@ -1,5 +1,6 @@
 #include "launcher/cli/settings.h"
 
+#include <fnmatch.h>
 #include <libgen.h>
 #include <limits.h>
 #include <sodium.h>
@@ -139,7 +140,9 @@ static int set_logs(const struct flags *flags, struct launch *launch, struct err
         return error_prefix(error, "--local-ranks-filter");
     split_filters(flags_get(flags, FLAG_STDOUT_FILTERS), &job->stdout_filters);
     split_filters(flags_get(flags, FLAG_STDERR_FILTERS), &job->stderr_filters);
-    job->tee_prefix = getenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+    job->tee_prefix = flags_get(flags, FLAG_LINE_PREFIX);
+    if (!job->tee_prefix || !*job->tee_prefix)
+        job->tee_prefix = getenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
     return 0;
 }
 
@@ -198,14 +201,12 @@ static int check_choices(const struct flags *flags, struct job *job, struct erro
         check_choice(flags, FLAG_START_METHOD, "spawn, fork, forkserver", error) < 0 ||
         check_choice(flags, FLAG_EVENT_LOG_HANDLER, "null", error) < 0 ||
         check_choice(flags, FLAG_LOGS_SPECS, "default", error) < 0 ||
-        flags_get_duration(flags, FLAG_MONITOR_INTERVAL, &unused_ms, error) < 0)
+        flags_get_duration(flags, FLAG_MONITOR_INTERVAL, &unused_ms, error) < 0 ||
+ flags_get_duration(flags, FLAG_EXIT_BARRIER_TIMEOUT, &unused_ms, error) < 0)
         return -1;
     job->numa_binding = flags_get(flags, FLAG_NUMA_BINDING);
     if (job->numa_binding && !binding_mode_is_known(job->numa_binding))
         return error_set(error, "--numa-binding is node, socket, exclusive, core-complex or none");
-    const char *store = flags_get(flags, FLAG_STORE);
-    const char *unshared = getenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE");
-    job->rank0_hosts_store = store ? strcmp(store, "rank0") == 0 : unshared && *unshared == '1';
     job->role = flags_get(flags, FLAG_ROLE) ? flags_get(flags, FLAG_ROLE) : "default";
     job->handled_signals = flags_get(flags, FLAG_SIGNALS_TO_HANDLE);
     if (!job->handled_signals)
@@ -216,6 +217,25 @@ static int check_choices(const struct flags *flags, struct job *job, struct erro
             error,
             "TORCHELASTIC_ENABLE_FILE_TIMER is not supported: nothing would watch the timers");
     return check_signals(job->handled_signals, error);
+}
+
+static bool wants_tls_store(char *const *env)
+{
+    for (; env && *env; env++)
+        if (fnmatch("TORCH_TCPSTORE_TLS_@(CERT|PSK|PSK_FILE)=?*", *env, FNM_EXTMATCH) == 0)
+            return true;
+    return false;
+}
+
+/* Only PyTorch's own server speaks TLS. ddtrain has no server, and takes no notice of it. */
+static void set_store(const struct flags *flags, struct job *job)
+{
+    const char *store = flags_get(flags, FLAG_STORE);
+    const char *unshared = getenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE");
+    bool has_tls = (wants_tls_store(environ) || wants_tls_store(job->given_env.items)) &&
+                   !text_ends_with(job->command.items[0], "ddtrain");
+    job->rank0_hosts_store =
+        store ? strcmp(store, "rank0") == 0 : has_tls || (unshared && *unshared == '1');
 }
 
 static int set_watch(const struct flags *flags, struct job *job, struct error *error)
@@ -307,6 +327,7 @@ int settings_make(const struct flags *flags, struct launch *launch, struct error
         randombytes_buf(&launch->job.secret, sizeof launch->job.secret);
         launch->job.is_private = true;
     }
+    set_store(flags, &launch->job);
     set_terminal(launch);
     return 0;
 }

@@ -6,7 +6,7 @@
 static const char *nccl_setting(const struct strv *env, const struct strv *conf, const char *name)
 {
     const char *value = strv_getenv(env, name);
-    if (!value || !*value)
+    if (!value) /* NCCL lets even an empty variable outrank its files */
         value = strv_getenv(conf, name);
     return value && *value ? value : NULL;
 }
@@ -110,7 +110,7 @@ void rank_env_for_rank(struct strv *env, const struct rank_env_facts *facts, int
 bool rank_env_looks_secret(const char *name)
 {
     /* Not --max-tokens, --tokenizer or NCCL_IB_PKEY. */
-    return fnmatch("*@(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL?(S)|[-_]KEY|APIKEY)?([-_]*)", name,
+    return fnmatch("*@(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL?(S)|[-_]KEY|_PSK|APIKEY)?([-_]*)", name,
                    FNM_EXTMATCH | FNM_CASEFOLD) == 0;
 }
 
@@ -133,6 +133,8 @@ enum travel rank_env_travel(const char *name)
         {"TORCH_CUDA_ARCH_LIST", TRAVEL_NEVER},
         {"@(NCCL|TORCH)_*", TRAVEL_ALWAYS},
     };
+    if (text_starts_with(name, "TORCH_TCPSTORE_TLS_")) /* or the store would quietly go without */
+        return TRAVEL_ALWAYS;
     for (size_t i = 0; i < COUNT_OF(rules) && !rank_env_looks_secret(name); i++)
         if (fnmatch(rules[i].pattern, name, FNM_EXTMATCH) == 0)
             return rules[i].travel;

@@ -14,4 +14,4 @@ int streams_rank_is_listed(const char *list, int local_rank, struct error *error
 bool streams_is_teed(const struct job *job, int local_rank, int stream);
 bool streams_is_shown(const struct job *job, int local_rank, int stream);
 /* What goes before a teed line. The caller frees it. */
-char *streams_tee_prefix(const struct job *job, int rank, int local_rank);
+char *streams_tee_prefix(const struct job *job, const char *host, int rank, int local_rank);

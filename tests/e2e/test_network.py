@@ -90,6 +90,12 @@ def test_the_users_own_settings_win(own_cluster):
     assert chosen(own_cluster, "-H", "hosts")[0] == "^docker,lo,eth0 eth1 192.168.9.1"
 
 
+def test_an_empty_variable_hides_nccls_file_as_it_does_from_nccl(cluster):
+    (cluster.workdir / "conf").write_text("NCCL_SOCKET_IFNAME=docker0\n")
+    flags = ["--env=NCCL_CONF_FILE=conf", "--env=NCCL_SOCKET_IFNAME="]
+    assert chosen(cluster, "-w", "node[1-3]", *flags) == REAL
+
+
 def test_an_interface_that_is_not_there_is_an_error(cluster):
     (cluster.workdir / "hosts").write_text("node1\nnode2 iface=eth0\n")
     error = cluster.run("ddlaunch", "-H", "hosts", "true", status=125).stderr

@@ -180,6 +180,7 @@ def test_every_flag_of_torchrun_is_known_in_each_spelling_and_abbreviation():
         name: action for action in get_args_parser()._actions for name in action.option_strings
     }
     assert len(options) > 45
+    options = {name: action for name, action in options.items() if "completion" not in name}
 
     def resolve(word, action):
         """The flag that ddlaunch names, when its value is missing or one too many."""
@@ -218,6 +219,20 @@ def test_every_flag_of_torchrun_is_known_in_each_spelling_and_abbreviation():
 )
 def test_what_cannot_be_honoured_is_refused_by_name(arguments):
     assert arguments.split()[0] in run("ddlaunch", *arguments.split(), "true", status=2).stderr
+
+
+def test_the_flags_of_later_releases_are_known_and_take_no_abbreviation(tmp_path):
+    flags = ["--log-line-prefix-template", "${hostname}:${rank}: ", "--exit_barrier_timeout", "1.5"]
+    result = run("ddlaunch", *flags, "--log-", tmp_path, "--tee", "3", "--no-python", "echo", "x")
+    assert result.stdout == f"{os.uname().nodename}:0: x\n" and list(tmp_path.iterdir())
+
+
+def test_a_key_for_the_store_travels_masked_and_leaves_the_store_to_pytorch(cluster):
+    env = {**os.environ, "TORCH_TCPSTORE_TLS_PSK": "0123456789" * 4}
+    show = ["sh", "-c", "echo $TORCHELASTIC_USE_AGENT_STORE ${#TORCH_TCPSTORE_TLS_PSK}"]
+    assert cluster.run("ddlaunch", "-w", "node1", *show, env=env).stdout == "[node1:0] False 40\n"
+    plan = cluster.run("ddlaunch", "-w", "node1", "--dry-run", "true", env=env).stdout
+    assert "TORCH_TCPSTORE_TLS_PSK=***" in plan
 
 
 def test_the_file_timer_is_refused_and_too_few_gpus_are_named():

@@ -68,13 +68,12 @@ def test_localhost_on_a_second_node_is_named(cluster):
     # This stands in for the one function of PyTorch's that the test above has seen wrapped.
     package = cluster.workdir / "torch"
     (package / "distributed").mkdir(parents=True)
-    script(package, "__version__ = '2.13.0'", "version.py")
-    waits = "import time\ndef _create_c10d_store(*_): time.sleep(600)"
+    waits = "import time\ndef _create_c10d_store(hostname, port, rank, world_size): time.sleep(600)"
     script(package / "distributed", waits, "rendezvous.py")
     program = script(
         cluster.workdir,
         """
-        import os, torch.version, torch.distributed.rendezvous as rendezvous
+        import os, torch.distributed.rendezvous as rendezvous
         rendezvous._create_c10d_store("localhost", os.environ["MASTER_PORT"], 0, 2)
         """,
     )
@@ -201,22 +200,42 @@ def test_the_hook_keeps_the_users_sitecustomize_and_has_an_off_switch(tmp_path):
         assert not os.path.exists(os.path.dirname((tmp_path / "pipe").read_text()))
 
 
-def test_the_hook_leaves_an_unknown_pytorch_alone(tmp_path):
-    (tmp_path / "torch" / "distributed").mkdir(parents=True)
-    script(tmp_path / "torch", "__version__ = '3.0.0'", "version.py")
-    script(tmp_path / "torch/distributed", "def _create_c10d_store(): pass", "rendezvous.py")
-    program = script(
-        tmp_path,
-        """
-        import os, time, torch.version, torch.distributed.rendezvous as rendezvous
+def stand_in_torch(folder, native):
+    """What the hook looks at, in a release with a process group and these native functions."""
+    package = folder / "torch" / "distributed"
+    package.mkdir(parents=True)
+    script(package, "def _create_c10d_store(address): pass", "rendezvous.py")
+    script(package, "class _world: default_pg = 1", "distributed_c10d.py")
+    script(package.parent, textwrap.dedent(native) + "_distributed_c10d = Native()", "_C.py")
+    return "import json, os, time, torch._C, torch.distributed.distributed_c10d\n"
+
+
+def test_the_hook_leaves_a_pytorch_alone_whose_insides_have_changed(tmp_path):
+    imports = stand_in_torch(tmp_path, "class Native: _dump_fr_trace_json = 1\n")
+    body = """
+        import torch.distributed.rendezvous as rendezvous
         while len(os.listdir("/proc/self/task")) > 1:
             time.sleep(0.01)
         print(rendezvous._create_c10d_store.__name__)
-        """,
-    )
-    with Job(tmp_path, program, env=PLAIN) as job:
+        """
+    with Job(tmp_path, script(tmp_path, imports + textwrap.dedent(body)), env=PLAIN) as job:
         assert job.wait() == 0
     assert job.said() == "_create_c10d_store\n"
+
+
+def test_the_hook_reads_the_recorder_that_newer_releases_keep_for_nccl(tmp_path):
+    native = """
+        import json, os
+        class Native:
+            def _dump_fr_trace_json(self, with_entries, only_active, backend="gloo"):
+                "backend: whose recorder"
+                counts = {"last_enqueued_collective": 6 + int(os.environ["RANK"]),
+                          "last_completed_collective": 6}
+                return json.dumps({"pg_status": {"0": counts} if backend == "nccl2" else {}})
+        """
+    program = script(tmp_path, stand_in_torch(tmp_path, native) + "time.sleep(600)")
+    with Job(tmp_path, "--nproc-per-node", 2, "--hang-notice", 3, program, env=PLAIN) as job:
+        job.expect(r"rank 0 on \S+ has not reached the collective where 1 other")
 
 
 def test_a_program_on_nccl_alone_is_judged_from_ras(tmp_path):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from types import FrameType, ModuleType
     from typing import Any
 
-KNOWN_TORCH = [f"2.{minor}." for minor in range(2, 14)]
+GPU_BACKENDS = ("nccl2", "nccl-lazy")  # whose recorders are asked for by name, in newer releases
 REPORT_SECONDS = 0.25
 SAMPLE_SECONDS = 0.04
 TIME_PER_COST = 300  # each kind of look takes at most one part in so many of the time
@@ -31,6 +31,7 @@ IS_FUNCTION = 1  # CO_OPTIMIZED, which modules and classes that are being import
 WAITING_FILES = tuple(
     f"torch/distributed/{name}.py" for name in ("distributed_c10d", "rendezvous", "utils")
 )
+STORE_PARAMETERS = ("hostname", "port", "rank", "world_size")
 PIPE = os.environ.get("DDLAUNCH_HEARTBEAT", "")
 
 
@@ -45,11 +46,6 @@ def send(text: str) -> None:
         pass
 
 
-def torch_is_known() -> bool:
-    version = getattr(sys.modules.get("torch.version"), "__version__", "")
-    return str(version).startswith(tuple(KNOWN_TORCH))
-
-
 def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
 
@@ -61,23 +57,29 @@ class StoreCheck:
         self.given = dict(os.environ)
         self.is_finding = False
 
-    def doubt(self, host: str, port: int, world_size: int) -> str:
+    def doubt(self, module: ModuleType, hostname: Any, port: Any, world_size: Any) -> str:
         """The name under which to report this address, if nobody is likely to listen there."""
         is_whole_job = str(world_size) == self.given.get("WORLD_SIZE")
-        is_away = is_loopback(host) and self.given.get("GROUP_RANK", "0") != "0"
+        is_away = is_loopback(str(hostname)) and self.given.get("GROUP_RANK", "0") != "0"
         if is_away and is_whole_job and not is_loopback(self.given.get("MASTER_ADDR", "")):
             return "local_store"
         only_connects = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if hasattr(module, "_agent_store_serves"):  # rank 0 then hosts any other address
+            only_connects = module._agent_store_serves(hostname, port)
         is_ours = str(port) == self.given.get("MASTER_PORT")
         return "store" if only_connects and not is_ours else ""
 
     def wrap(self, module: ModuleType) -> None:
         create = getattr(module, "_create_c10d_store", None)
-        if not create or not torch_is_known():
+        code = getattr(create, "__code__", None)
+        if not create or not code or code.co_varnames[:4] != STORE_PARAMETERS:
             return
 
         def checked(hostname: str, port: int, rank: int, world_size: int, *a: Any, **k: Any) -> Any:
-            doubt = self.doubt(str(hostname), port, world_size)
+            try:
+                doubt = self.doubt(module, hostname, port, world_size)
+            except Exception:  # a change in PyTorch must not fail the program
+                doubt = ""
             if doubt:
                 send(f"{doubt}={hostname}:{port}\n")
             try:
@@ -111,10 +113,10 @@ class StoreCheck:
 
 
 class Recorder:
-    """One of PyTorch's flight recorders: NCCL has its own, and the other backends share one."""
+    """One of PyTorch's flight recorders. The unnamed one is Gloo's."""
 
-    def __init__(self, dump: Any) -> None:
-        self.dump = dump
+    def __init__(self, dump: Any, *backend: str) -> None:
+        self.dump = lambda with_entries, only_active: dump(with_entries, only_active, *backend)
         self.text = b""
         self.entered = 0
         self.is_pending = False
@@ -162,6 +164,8 @@ class Sampler:
             native = sys.modules["torch._C"]._distributed_c10d
             names = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
             self.recorders = [Recorder(getattr(native, name, lambda *_: b"{}")) for name in names]
+            if "backend" in (getattr(getattr(native, names[0], None), "__doc__", "") or ""):
+                self.recorders += [Recorder(native._dump_fr_trace_json, b) for b in GPU_BACKENDS]
         return bool(self.recorders)
 
     @staticmethod
@@ -173,11 +177,14 @@ class Sampler:
             os.close(stat)
 
     def sample(self) -> None:
-        on_cpu, on_gpu = self.recorders
-        on_cpu.read()
-        on_gpu.read()
+        for recorder in self.recorders:
+            recorder.read()
+        on_cpu = self.recorders[0]
         self.samples += 1
-        self.busy_samples += not (on_gpu.is_pending or (on_cpu.is_pending and self.is_blocked()))
+        self.busy_samples += not (self.gpu_waits() or (on_cpu.is_pending and self.is_blocked()))
+
+    def gpu_waits(self) -> bool:
+        return any(recorder.is_pending for recorder in self.recorders[1:])
 
     def is_blocked(self) -> bool:
         """DDP sums its first gradients while it computes the rest, and that is no waiting."""
@@ -228,8 +235,7 @@ class Sampler:
         self.entered = entered
         is_waiting = self.is_in_call(frame)
         if has_group and not is_waiting:
-            on_cpu, on_gpu = self.recorders
-            is_waiting = on_gpu.is_pending or (bool(frame) and self.waits_on(on_cpu))
+            is_waiting = self.gpu_waits() or (bool(frame) and self.waits_on(self.recorders[0]))
         text = f"hook={os.getpid()}"
         if has_group or is_waiting or self.calls:
             text += (
@@ -243,7 +249,7 @@ class Sampler:
         reported = time.monotonic()
         pause = REPORT_SECONDS
         phase = 0.0
-        while not hasattr(sys.modules.get("torch.version"), "__version__") or torch_is_known():
+        while True:
             # Uneven pauses, so that the samples do not fall in step with the training loop.
             phase = (phase + 0.618034) % 1
             time.sleep(pause * (0.5 + phase))
@@ -300,5 +306,5 @@ def install() -> None:
 if PIPE:
     try:  # noqa: SIM105 (contextlib is slow to import)
         install()
-    except (OSError, RuntimeError):
+    except Exception:  # the rank then goes unwatched
         pass

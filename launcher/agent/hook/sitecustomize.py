@@ -9,7 +9,7 @@ import sys
 _self = sys.modules.pop(__name__)
 _folder = os.path.dirname(os.path.abspath(__file__))
 try:
-    if (3, 8) <= sys.version_info[:2] <= (3, 14) and sys.implementation.name == "cpython":
+    if sys.version_info[:2] >= (3, 8) and sys.implementation.name == "cpython":  # noqa: UP036
         __import__("ddlaunch_hook")
 finally:
     sys.path[:] = [_path for _path in sys.path if os.path.abspath(_path) != _folder]
