@@ -129,3 +129,14 @@ bool text_ends_with(const char *text, const char *suffix)
     size_t length = strlen(text), suffix_length = strlen(suffix);
     return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
 }
+
+void text_blank_controls(char *text, size_t length, const char *kept)
+{
+    for (size_t i = 0; i < length; i++) {
+        unsigned char byte = (unsigned char)text[i];
+        if (byte == 0xc2 && i + 1 < length && (text[i + 1] & 0xe0) == 0x80)
+            text[i] = text[i + 1] = ' '; /* U+0080 to U+009F */
+        else if ((byte < ' ' || byte == 0x7f) && (!byte || !strchr(kept, byte)))
+            text[i] = ' ';
+    }
+}

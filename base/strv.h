@@ -30,3 +30,6 @@ void strv_unsetenv(struct strv *env, const char *name);
 
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
+/* For text from another machine, which must not be able to drive the terminal: puts blanks in place
+ * of the control characters, UTF-8's included, that are not in `kept`. */
+void text_blank_controls(char *text, size_t length, const char *kept);

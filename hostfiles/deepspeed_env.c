@@ -14,8 +14,17 @@
 #define BLANKS " \t"
 #define SPECIAL "$`\"\\"
 
-/* The second is the kernel's limit for one variable. */
-enum { VARIABLES_LIMIT = 4096, VALUE_LIMIT_BYTES = 128 << 10 };
+enum {
+    VARIABLES_LIMIT = 4096,
+    TEMPLATES_LIMIT_BYTES = 1 << 20,
+    VALUE_LIMIT_BYTES = 128 << 10, /* the kernel's, for one variable */
+    EXEC_LIMIT_BYTES = 6 << 20,    /* and for all of them, at most */
+};
+
+struct reading {
+    struct strv *templates;
+    size_t bytes;
+};
 
 static bool is_escape(const char *text)
 {
@@ -67,12 +76,15 @@ static int make_template(const char *value, struct buffer *template, struct erro
 static int read_line(void *context, char *line, int number, struct error *error)
 {
     (void)number;
-    struct strv *templates = context;
+    struct reading *reading = context;
+    struct strv *templates = reading->templates;
     if (!*line || *line == '#')
         return 0;
     if (strlen(line) > VALUE_LIMIT_BYTES || templates->count >= VARIABLES_LIMIT)
         return error_set(error, "the limit is %d variables of %d KiB each", VARIABLES_LIMIT,
                          VALUE_LIMIT_BYTES >> 10);
+    if ((reading->bytes += strlen(line)) > TEMPLATES_LIMIT_BYTES)
+        return error_set(error, "the variables exceed %d MiB", TEMPLATES_LIMIT_BYTES >> 20);
     if (text_starts_with(line, "export "))
         line += strlen("export") + strspn(line + strlen("export"), BLANKS);
     size_t name_length = variable_name_length(line);
@@ -88,22 +100,23 @@ static int read_line(void *context, char *line, int number, struct error *error)
     return result;
 }
 
-static int read_if_present(const char *path, struct strv *templates, struct error *error)
+static int read_if_present(const char *path, struct reading *reading, struct error *error)
 {
-    return access(path, F_OK) == 0 ? text_file_read(path, read_line, templates, error) : 0;
+    return access(path, F_OK) == 0 ? text_file_read(path, read_line, reading, error) : 0;
 }
 
 int deepspeed_env_read(struct strv *templates, struct error *error)
 {
     const char *name = getenv("DS_ENV_FILE"), *home = getenv("HOME");
+    struct reading reading = {.templates = templates};
     if (!name || !*name)
         name = ".deepspeed_env";
     if (name[0] == '/')
-        return text_file_read(name, read_line, templates, error);
+        return text_file_read(name, read_line, &reading, error);
     char *in_home = xasprintf("%s/%s", home ? home : ".", name);
-    int result = read_if_present(in_home, templates, error);
+    int result = read_if_present(in_home, &reading, error);
     free(in_home);
-    return result < 0 ? -1 : read_if_present(name, templates, error);
+    return result < 0 ? -1 : read_if_present(name, &reading, error);
 }
 
 static void add_value_of(const char *reference, const struct strv *env, struct buffer *out)
@@ -117,9 +130,9 @@ static void add_value_of(const char *reference, const struct strv *env, struct b
 
 void deepspeed_env_apply(const struct strv *templates, struct strv *env)
 {
-    for (size_t i = 0; i < templates->count; i++) {
+    /* Past either limit, exec refuses the variables however much longer they would get. */
+    for (size_t i = 0, total = 0; i < templates->count && total <= EXEC_LIMIT_BYTES; i++) {
         struct buffer assignment = {0};
-        /* Past the limit, exec refuses the variable however much longer it would get. */
         for (const char *next = templates->items[i];
              *next && assignment.length <= VALUE_LIMIT_BYTES;) {
             if (reference_length(next)) {
@@ -131,6 +144,7 @@ void deepspeed_env_apply(const struct strv *templates, struct strv *env)
             }
         }
         strv_putenv(env, buffer_text(&assignment));
+        total += assignment.length;
         buffer_free(&assignment);
     }
 }

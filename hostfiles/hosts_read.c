@@ -13,7 +13,7 @@
 
 #define INCLUDE "#include"
 
-enum { INCLUDES_LIMIT = 64, SETTINGS_LIMIT_BYTES = 64 << 20 };
+enum { INCLUDES_LIMIT = 64, SETTINGS_LIMIT_BYTES = 64 << 20, TEXT_OVERHEAD_BYTES = 32 };
 
 struct origin {
     int line;     /* 0: an earlier file or list */
@@ -51,7 +51,7 @@ static char *copy_text(struct loader *loader, const char *text)
 {
     if (!text)
         return NULL;
-    loader->settings_bytes += strlen(text) + 1;
+    loader->settings_bytes += strlen(text) + TEXT_OVERHEAD_BYTES;
     return xstrdup(text);
 }
 

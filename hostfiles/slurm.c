@@ -27,6 +27,12 @@ static char *word(const char *line, const char *key)
     return xstrndup(value, strcspn(value, " "));
 }
 
+static int read_count(const char *text)
+{
+    unsigned long count = strtoul(text, NULL, 10);
+    return count < HOSTS_SLOTS_LIMIT ? (int)count : HOSTS_SLOTS_LIMIT;
+}
+
 /* "0-2,5)" */
 static int count_indices(const char *list)
 {
@@ -40,7 +46,8 @@ static int count_indices(const char *list)
     return count < HOSTS_SLOTS_LIMIT ? (int)count : HOSTS_SLOTS_LIMIT;
 }
 
-/* "gpu:a100:2(IDX:0,2),gpu:v100:1(IDX:3),nic:1(IDX:0)"; before Slurm 20, "gpu(IDX:0-1)". */
+/* "gpu:a100:2(IDX:0,2),gpu:v100:1(IDX:3),nic:1(IDX:0)"; before Slurm 20, "gpu(IDX:0-1)";
+ * with no device files configured, "gpu(CNT:2)". */
 static int count_gpus(const char *resources)
 {
     int count = 0;
@@ -49,6 +56,8 @@ static int count_gpus(const char *resources)
         bool is_gpu = text_starts_with(next, "gpu:") || text_starts_with(next, "gpu(");
         if (is_gpu && text_starts_with(details, "(IDX:"))
             count += count_indices(details + strlen("(IDX:"));
+        else if (is_gpu && text_starts_with(details, "(CNT:"))
+            count += read_count(details + strlen("(CNT:"));
         next = *details == '(' ? details + strcspn(details, ")") : details;
         next += strspn(next, "),");
     }
@@ -84,14 +93,19 @@ static int parse_line(struct slurm_job *job, const char *line, struct error *err
         job->end_s = number(line, "EndTime=");
     } else if (text_starts_with(line, "Preempt")) {
         job->preempt_s = number(line, "PreemptTime=");
-    } else if (text_starts_with(line, "TresPerJob=")) {
-        job->has_gpu_total = strstr(line, "gpu") != NULL;
-    } else if (text_starts_with(line, "StdOut=") || text_starts_with(line, "StdErr=")) {
-        strv_add(&job->logs, line + strlen("StdOut="));
     } else if (text_starts_with(line, "Nodes=")) {
+        job->has_gpu_share |= fnmatch("?(*,)@(mps|shard)[:(]*", field(line, "GRES="), FNM_EXTMATCH) == 0;
         return add_nodes(&job->nodes, line, error);
     }
     return 0;
+}
+
+static void parse_late_line(struct slurm_job *job, const char *line)
+{
+    if (text_starts_with(line, "   TresPerJob="))
+        job->has_gpu_total = strstr(line, "gpu") != NULL;
+    else if (text_starts_with(line, "   StdOut=") || text_starts_with(line, "   StdErr="))
+        strv_add(&job->logs, strchr(line, '=') + 1);
 }
 
 int slurm_job_parse(const char *text, struct slurm_job *job, struct error *error)
@@ -100,10 +114,18 @@ int slurm_job_parse(const char *text, struct slurm_job *job, struct error *error
     int result = 0;
     *job = (struct slurm_job){0};
     strv_split(&lines, text, "\n");
-    /* The other parts of a heterogeneous job follow the first. */
-    for (size_t i = 1;
-         i < lines.count && result == 0 && !text_starts_with(lines.items[i], "JobId="); i++)
-        result = parse_line(job, lines.items[i] + strspn(lines.items[i], " "), error);
+    /* From Command= on come the user's own texts, which may be whole scripts, as with --wrap. */
+    bool is_late = false;
+    for (size_t i = 1; i < lines.count && result == 0; i++) {
+        const char *line = lines.items[i];
+        if (fnmatch("JobId=[0-9]* *", line, 0) == 0)
+            break; /* the next part of a heterogeneous job */
+        is_late |= text_starts_with(line, "   Command=");
+        if (is_late)
+            parse_late_line(job, line);
+        else if (*line == ' ')
+            result = parse_line(job, line + strspn(line, " "), error);
+    }
     strv_free(&lines);
     return result == 0 && !job->state ? error_set(error, "scontrol gave no JobState") : result;
 }
@@ -144,4 +166,16 @@ enum slurm_fate slurm_job_fate(const struct slurm_job *start, const struct slurm
     if (strcmp(now->state, "TIMEOUT") == 0 || now->has_run_out)
         return SLURM_TIMED_OUT;
     return is_preempted ? SLURM_EVICTED : SLURM_CANCELLED;
+}
+
+int slurm_gpus_of_task(const char *bindings)
+{
+    struct strv each = {0};
+    int count = 0;
+    strv_split(&each, bindings, "+");
+    for (size_t i = 0; i < each.count; i++)
+        if (fnmatch("?(gres/)gpu:?(verbose,)per_task:*", each.items[i], FNM_EXTMATCH) == 0)
+            count = read_count(strrchr(each.items[i], ':') + 1);
+    strv_free(&each);
+    return count;
 }

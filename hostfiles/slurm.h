@@ -9,6 +9,7 @@ struct slurm_job {
     char *state;
     bool is_batch, may_requeue;
     bool has_gpu_total;                /* it asked with --gpus, so its steps must too */
+    bool has_gpu_share; /* a part of a GPU, through MPS or shards */
     int64_t start_s, end_s, preempt_s; /* Unix times; 0 for none */
     int restarts;
     bool has_time_limit, has_run_out, has_failed_node;
@@ -34,3 +35,7 @@ enum slurm_fate {
 
 /* What has become of the run that `start` described, given the job's description now. */
 enum slurm_fate slurm_job_fate(const struct slurm_job *start, const struct slurm_job *now);
+
+/* How many GPUs a task has to itself, given SLURMD_TRES_BIND. 0 if a node's tasks share theirs, as
+ * with --gpu-bind=none, whatever --gpus-per-task says. */
+int slurm_gpus_of_task(const char *bindings);

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 
-enum { TEXT_FILE_LIMIT_BYTES = 32 << 20 };
+enum { TEXT_FILE_LIMIT_BYTES = 32 << 20, TEXT_LINE_LIMIT_BYTES = 4 << 20 };
 
 /* `line` has no line end, byte order mark or outer blanks, and may be changed. */
 typedef int text_line_cb(void *context, char *line, int number, struct error *error);

@@ -30,6 +30,7 @@ static void code_gpu(struct codec *codec, struct gpu_vitals *gpu)
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         codec_int(codec, numbers[i], VITALS_UNKNOWN, INT_MAX);
     codec_bool(codec, &reading->is_lost);
+    codec_bool(codec, &reading->needs_reset);
     codec_text(codec, &gpu->model);
 }
 

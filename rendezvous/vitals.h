@@ -43,7 +43,7 @@ enum {
 /* Any of these may be VITALS_UNKNOWN. */
 struct gpu_reading {
     int celsius, percent, clock_mhz, throttle, ecc_errors, used_mib;
-    bool is_lost;
+    bool is_lost, needs_reset;
 };
 
 struct gpu_vitals {

@@ -64,6 +64,8 @@ static int resolve_python(const struct job *job, const struct strv *env, struct 
         return error_errno(error, "cannot read %s in %s", name, strv_getenv(env, "PWD"));
     else
         hash_script(name, &program->script);
+    if (job->run_mode != RUN_MODULE && *name == '-')
+        strv_add(&program->argv, "--");
     strv_add(&program->argv, name);
     return 0;
 }

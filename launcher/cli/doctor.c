@@ -1,6 +1,5 @@
 #include "launcher/cli/doctor.h"
 
-#include <ctype.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <string.h>
@@ -90,13 +89,11 @@ static json_t *diagnose(const struct launch *launch, const char *output, size_t 
     return findings;
 }
 
-/* The text comes from other machines, and must not be able to drive the terminal. */
 static void print_line(const char *level, const char *check, const char *hosts, const char *text)
 {
     char *line = xasprintf("%-4s %-10s %s: %s", level, check, hosts, text);
-    for (const char *next = line; *next; next++)
-        putchar(iscntrl((unsigned char)*next) ? ' ' : *next);
-    putchar('\n');
+    text_blank_controls(line, strlen(line), "");
+    puts(line);
     free(line);
 }
 
@@ -114,7 +111,7 @@ static int print_findings(json_t *findings, bool has_run, bool as_json)
     }
     json_t *whole = json_pack("{sb sO}", "fit", !failures, "findings", findings);
     if (as_json)
-        json_dumpf(whole, stdout, JSON_INDENT(2));
+        json_dumpf(whole, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
     puts(as_json ? "" : failures ? "Not fit to train on." : "Fit to train on.");
     json_decref(whole);
     return failures ? EXIT_UNFIT : 0;

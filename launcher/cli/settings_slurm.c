@@ -57,10 +57,10 @@ static void hide_unallocated_gpus(struct inquiry *inquiry, struct hosts *hosts)
         if (!hosts->items[i].allocated_gpus)
             strv_add(&without, hosts->items[i].name);
     char *names = hostlist_fold(&without);
-    char *argv[] = {"sinfo", "--noheader", "--format=%G", "--nodes", names, NULL};
+    /* With --all, a hidden partition or SINFO_PARTITION leaves no node out. */
+    char *argv[] = {"sinfo", "--all", "--noheader", "--format=%G", "--nodes", names, NULL};
     struct capture_request request = {.argv = argv, .timeout_ms = SLURM_ANSWER_LIMIT_MS};
-    bool has_share = without.count == hosts->count && getenv("CUDA_VISIBLE_DEVICES"); /* MPS */
-    if (without.count && !has_share &&
+    if (without.count && !inquiry->job->has_gpu_share &&
         capture_start(inquiry->children, &request, resources_shown_cb, inquiry, inquiry->error))
         event_base_dispatch(inquiry->base);
     for (size_t i = 0; i < hosts->count && inquiry->manages_gpus; i++)

@@ -105,22 +105,14 @@ static int imply_meeting_place(struct flags *flags, struct arena *arena, struct 
     return result < 0 ? error_prefix(error, "SLURM_STEP_NODELIST") : 0;
 }
 
-/* As in "2", "a100:2" or "gpu:per_task:2". 0 if the node's tasks share their GPUs. */
-static int count_own_gpus(void)
-{
-    const char *count = getenv("SLURM_GPUS_PER_TASK"), *binding = getenv("SLURMD_TRES_BIND");
-    if (!count && binding && strstr(binding, "per_task:"))
-        count = binding;
-    return count ? (int)strtol(strrchr(count, ':') ? strrchr(count, ':') + 1 : count, NULL, 10) : 0;
-}
-
 int slurm_step_settings(const struct flags *flags, struct launch *launch, struct error *error)
 {
     if (flags_get(flags, FLAG_HOSTS) || flags_get(flags, FLAG_EXCLUDE_HOSTS))
         return error_set(error, "under srun, give -w and -x to srun, or leave srun out");
     struct arena *arena = &launch->arena;
     /* A task that is confined to its own GPUs cannot run the others' ranks. */
-    int own_gpus = count_own_gpus();
+    const char *bindings = getenv("SLURMD_TRES_BIND");
+    int own_gpus = slurm_gpus_of_task(bindings ? bindings : "");
     int count = (int)slurm_variable(own_gpus ? "SLURM_STEP_NUM_TASKS" : "SLURM_STEP_NUM_NODES");
     int place = (int)slurm_variable(own_gpus ? "SLURM_PROCID" : "SLURM_NODEID");
     char *step =

@@ -187,12 +187,13 @@ char *status_describe(const json_t *job)
         buffer_printf(&text,
                       ". No end is recorded, and its ddlaunch, started on %s, is not running here.",
                       json_text_at(job, "machine"));
+    text_blank_controls(text.data, text.length, "");
     return buffer_take(&text);
 }
 
 static void print_json(json_t *value)
 {
-    json_dumpf(value, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(13));
+    json_dumpf(value, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(13));
     putchar('\n');
 }
 
@@ -214,8 +215,11 @@ static void print_row(const json_t *job)
     time_t started = (time_t)json_number_at(job, "started");
     char when[32];
     strftime(when, sizeof when, "%Y-%m-%d %H:%M", localtime(&started));
-    printf("%-24s %-9s %-16s %.27s\n", json_text_at(job, "name"), json_text_at(job, "state"), when,
+    char *row = xasprintf("%-24s %-9s %-16s %.27s", json_text_at(job, "name"), json_text_at(job, "state"), when,
            json_text_at(job, "command"));
+    text_blank_controls(row, strlen(row), "");
+    puts(row);
+    free(row);
 }
 
 int status_print_list(const struct strv *folders, bool as_json)

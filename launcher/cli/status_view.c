@@ -1,6 +1,5 @@
 #include "launcher/cli/status_view.h"
 
-#include <ctype.h>
 #include <langinfo.h>
 #include <locale.h>
 #include <stdlib.h>
@@ -32,8 +31,8 @@ static void add_wrapped(struct buffer *out, const char *text)
                 length--;
         }
         buffer_add_text(out, room < COLUMNS ? "  " : "");
-        for (size_t i = 0; i < length; i++)
-            buffer_add_u8(out, iscntrl((unsigned char)text[i]) ? ' ' : (uint8_t)text[i]);
+        buffer_add(out, text, length);
+        text_blank_controls(out->data + out->length - length, length, "");
         buffer_add_text(out, "\n");
         text += length + (text[length] == ' ');
     }

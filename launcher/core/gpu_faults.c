@@ -62,6 +62,8 @@ static enum gpu_fault diagnose(const struct gpu_finding *finding, bool is_heat_c
     int slow = throttles(reading, THROTTLE_POWER_CAP) ? CAPPED_CLOCK_PERCENT : SLOW_CLOCK_PERCENT;
     if (reading->is_lost)
         return GPU_LOST;
+    if (reading->needs_reset)
+        return GPU_NEEDS_RESET;
     if (reading->ecc_errors > 0)
         return GPU_ECC_ERRORS;
     if (reading->celsius >= HOT_CELSIUS && finding->usual_celsius >= 0 &&
@@ -159,6 +161,8 @@ void gpu_faults_describe(const struct gpu_finding *finding, bool has_host_list, 
     buffer_printf(text, "GPU %d on %s (%s) ", gpu->index, finding->node->host, gpu->model);
     if (finding->fault == GPU_LOST)
         buffer_add_text(text, "has fallen off the bus");
+    else if (finding->fault == GPU_NEEDS_RESET)
+        buffer_add_text(text, "has failed, and needs a reset (nvidia-smi -r, as root)");
     else if (finding->fault == GPU_ECC_ERRORS)
         buffer_printf(text, "has uncorrected ECC errors (%d)", reading->ecc_errors);
     else if (finding->fault == GPU_HOT)

@@ -9,6 +9,7 @@ enum gpu_fault {
     GPU_THROTTLED,
     GPU_HOT,
     GPU_ECC_ERRORS,
+    GPU_NEEDS_RESET,
     GPU_LOST,
 };
 

@@ -9,7 +9,7 @@
 #include "hostfiles/hostlist.h"
 #include "hostfiles/text_file.h"
 
-enum { INCLUDE_DEPTH_LIMIT = 16 };
+enum { INCLUDE_DEPTH_LIMIT = 16, INCLUDES_LIMIT = 4096 };
 
 struct file_reading {
     struct targets *targets;
@@ -85,6 +85,8 @@ static int line_cb(void *context, char *line, int number, struct error *error)
         return add_terms(reading->targets, strsep(&line, "#"), reading->exclude, error);
     if (reading->depth == INCLUDE_DEPTH_LIMIT)
         return error_set(error, "#include goes deeper than %d files", INCLUDE_DEPTH_LIMIT);
+    if (++reading->targets->include_count > INCLUDES_LIMIT)
+        return error_set(error, "more than %d includes", INCLUDES_LIMIT);
     const char *name = line + strlen("#include"), *slash = strrchr(reading->path, '/');
     name += strspn(name, " \t");
     int folder_length = slash && name[0] != '/' ? (int)(slash + 1 - reading->path) : 0;

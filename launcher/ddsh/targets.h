@@ -20,6 +20,7 @@ struct targets {
     struct strv excluded;
     struct strv kept_patterns;
     struct strv dropped_patterns;
+    int include_count;
     struct arena memory;
 };
 

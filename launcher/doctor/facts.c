@@ -43,9 +43,9 @@ static json_t *describe_gpu(const struct gpu_health *health, int place)
         if (health->contexts[i].gpu == place)
             json_array_append_new(pids, json_integer(health->contexts[i].pid));
     const struct gpu_reading *reading = &gpu->reading;
-    return json_pack("{si so s[iiiiiib] so}", "index", gpu->index, "model", json_text(gpu->model),
+    return json_pack("{si so s[iiiiiibb] so}", "index", gpu->index, "model", json_text(gpu->model),
                      "reading", reading->celsius, reading->percent, reading->clock_mhz,
-                     reading->throttle, reading->ecc_errors, reading->used_mib, reading->is_lost,
+                     reading->throttle, reading->ecc_errors, reading->used_mib, reading->is_lost, reading->needs_reset,
                      "pids", pids);
 }
 

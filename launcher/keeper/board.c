@@ -110,12 +110,12 @@ static json_t *describe_gpu(const struct gpu_vitals *gpu)
     if (!gpu)
         return json_null();
     const struct gpu_reading *reading = &gpu->reading;
-    return json_pack("{so so so so so so so so sb}", "index", if_known(gpu->index), "model",
+    return json_pack("{so so so so so so so so sb sb}", "index", if_known(gpu->index), "model",
                      json_text(gpu->model), "celsius", if_known(reading->celsius), "percent",
                      if_known(reading->percent), "clock_mhz", if_known(reading->clock_mhz),
                      "throttle", if_known(reading->throttle), "ecc_errors",
                      if_known(reading->ecc_errors), "used_mib", if_known(reading->used_mib), "lost",
-                     reading->is_lost);
+                     reading->is_lost, "needs_reset", reading->needs_reset);
 }
 
 static json_t *describe_rank(const struct row *row, const char *host, int local_rank)

@@ -98,6 +98,7 @@ static void take_news(struct keeper *keeper, struct site *site,
     case CHANNEL_PLAN:
         free(keeper->plans[site->position]);
         keeper->plans[site->position] = xstrdup(message->text);
+        text_blank_controls(keeper->plans[site->position], strlen(message->text), "\n\t");
         break;
     case CHANNEL_FAILED:
     case CHANNEL_ENDED:

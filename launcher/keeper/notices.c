@@ -1,6 +1,5 @@
 #include "launcher/keeper/notices.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,7 +56,6 @@ char *folded_take(struct folded *folded)
     return buffer_take(&lines);
 }
 
-/* The text may come from another machine, and must not be able to drive the terminal. */
 static void show(struct notices *notices, const char *text)
 {
     struct strv lines = {0};
@@ -70,10 +68,11 @@ static void show(struct notices *notices, const char *text)
                 next[2 + strspn(next + 2, "0123456789;")] == 'm')
                 next = strchr(next, 'm'); /* a colour */
             else
-                buffer_add_u8(&shown, iscntrl((unsigned char)*next) ? ' ' : (uint8_t)*next);
+                buffer_add_u8(&shown, (uint8_t)*next);
         }
         buffer_add_text(&shown, "\n");
     }
+    text_blank_controls(shown.data, shown.length, "\n");
     if (lines.count) {
         viewers_send(notices->viewers, VIEW_STDERR, shown.data, shown.length);
         record_event(notices->record, "notice", json_pack("{so}", "text", json_text(text)));

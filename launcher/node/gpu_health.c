@@ -14,7 +14,7 @@ enum { TIMEOUT_MS = 15000, CONTEXT_LIMIT = 4096 };
 
 static const struct gpu_reading UNKNOWN = {VITALS_UNKNOWN, VITALS_UNKNOWN, VITALS_UNKNOWN,
                                            VITALS_UNKNOWN, VITALS_UNKNOWN, VITALS_UNKNOWN,
-                                           false};
+                                           false, false};
 
 /* "[N/A]" and its kin are unknown. */
 static int next_number(char **row)
@@ -35,23 +35,26 @@ static int find_gpu(const struct gpu_list *list, char **row)
     return -1;
 }
 
-/* The driver names such a GPU by its bus, with fewer zeros in front than the list has. */
+/* The driver names such a GPU by its bus, with fewer zeros in front than the list has. Newer ones
+ * give its index, and may leave the bus out. */
 static void mark_lost(struct gpu_health *health, const char *line)
 {
     for (size_t i = 0; i < health->list->count; i++) {
         const char *bus = health->list->items[i].bus_id;
         bus += text_starts_with(bus, "0000") && strlen(bus) > strlen("0000:00:00.0") ? 4 : 0;
-        health->gpus[i].reading.is_lost |= *bus && strcasestr(line, bus);
+        char *by_index = xasprintf(" GPU%d: ", health->list->items[i].index);
+        health->gpus[i].reading.is_lost |= (*bus && strcasestr(line, bus)) || strstr(line, by_index);
+        free(by_index);
     }
 }
 
 static void parse_row(struct gpu_health *health, char *row)
 {
-    if (text_starts_with(row, "Unable to determine the device handle")) {
+    if (text_starts_with(row, GPUS_LOST_MESSAGE)) {
         mark_lost(health, row);
         return;
     }
-    bool is_lost = strstr(row, "GPU is lost");
+    bool is_lost = strstr(row, "GPU is lost"), needs_reset = strstr(row, "GPU requires reset");
     int place = find_gpu(health->list, &row);
     if (place < 0)
         return;
@@ -61,6 +64,7 @@ static void parse_row(struct gpu_health *health, char *row)
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         *numbers[i] = next_number(&row);
     reading->is_lost |= is_lost;
+    reading->needs_reset = needs_reset;
 }
 
 void gpu_health_parse(struct gpu_health *health, const struct capture_result *result)

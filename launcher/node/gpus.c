@@ -78,7 +78,7 @@ static struct gpu_list parse_rows(const struct strv *lines)
         bool is_fine =
             is_row(line)
                 ? list.count < GPU_LIMIT && parse_line(fields, &list.items[list.count++], &list)
-                : !text_starts_with(line, "Unable to determine the device handle");
+                : !text_starts_with(line, GPUS_LOST_MESSAGE);
         free(fields);
         if (!is_fine) {
             gpus_free(&list);
@@ -106,6 +106,9 @@ struct gpu_list gpus_parse(const struct capture_result *result)
     struct gpu_list list;
     strv_split(&lines, buffer_text(&result->out), "\r\n");
     if (result->exit_code == 0 || result->exit_code == EXIT_CORRUPT_INFOROM) {
+        const char *lost = strstr(buffer_text(&result->err), GPUS_LOST_MESSAGE);
+        if (lost) /* newer drivers list the others, and succeed */
+            strv_take(&lines, xstrndup(lost, strcspn(lost, "\r\n")));
         list = parse_rows(&lines);
     } else {
         strv_split(&lines, buffer_text(&result->err), "\r\n");

@@ -6,6 +6,8 @@
 #include "base/strv.h"
 #include "launcher/os/capture.h"
 
+#define GPUS_LOST_MESSAGE "Unable to determine the device handle"
+
 struct gpu {
     int index; /* nvidia-smi's, which follows the PCI bus; -1 for a MIG instance */
     char uuid[96];

@@ -1,6 +1,7 @@
 #include "launcher/spawn/docker.h"
 
 #include <fnmatch.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -39,13 +40,14 @@ static void add_mount(struct strv *argv, const char *source, const char *target,
 /* Under a rootless engine the container's root is the user. */
 static void add_user(const struct docker_run *run, struct strv *argv)
 {
-    gid_t groups[256];
     strv_take(argv, run->is_rootless ? xstrdup("--user=0:0")
                                      : xasprintf("--user=%u:%u", getuid(), getgid()));
     if (run->is_rootless || getuid() == 0)
         return;
-    for (int i = 0, count = getgroups(COUNT_OF(groups), groups); i < count; i++)
+    gid_t *groups = xcalloc(NGROUPS_MAX, sizeof *groups);
+    for (int i = 0, count = getgroups(NGROUPS_MAX, groups); i < count; i++)
         strv_take(argv, xasprintf("--group-add=%u", groups[i]));
+    free(groups);
     /* The image has no such account, and PyTorch wants a name and a place for its caches. */
     strv_take(argv, xasprintf("--env=USER=%s", getenv("USER") ? getenv("USER") : "user"));
     strv_add(argv, "--env=HOME=/tmp");

@@ -1,6 +1,5 @@
 #include "launcher/spawn/tail.h"
 
-#include <ctype.h>
 #include <string.h>
 
 #include "base/strv.h"
@@ -9,8 +8,9 @@ enum { SUMMARY_LINES = 5 };
 
 void tail_add(struct buffer *tail, const char *bytes, size_t length)
 {
-    for (size_t i = length > TAIL_LIMIT_BYTES ? length - TAIL_LIMIT_BYTES : 0; i < length; i++)
-        buffer_add_u8(tail, iscntrl((unsigned char)bytes[i]) && bytes[i] != '\n' ? ' ' : bytes[i]);
+    size_t skipped = length > TAIL_LIMIT_BYTES ? length - TAIL_LIMIT_BYTES : 0;
+    buffer_add(tail, bytes + skipped, length - skipped);
+    text_blank_controls(tail->data, tail->length, "\n");
     if (tail->length > TAIL_LIMIT_BYTES)
         buffer_drop_front(tail, tail->length - TAIL_LIMIT_BYTES);
 }

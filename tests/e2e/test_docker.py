@@ -16,6 +16,7 @@ import pytest
 from docker_lab import PYTHON_MOUNTS, Engine, add_rdma, root_file_system
 from harness import TESTS, Cluster, run, wait_until
 from launching import children_of
+from odd_text import check_a_launch
 from slurm_lab import Slurm
 
 ALL_REDUCE = """
@@ -108,6 +109,11 @@ def test_a_container_has_what_nccl_and_the_user_need(hosts):
     assert result.stderr == ""
 
 
+def test_text_stays_text(hosts):
+    for seed in range(5):
+        check_a_launch(f"image{seed}", hosts.workdir, lambda *words: in_image(hosts, "node1", *words))
+
+
 def test_locked_memory_is_unlimited_if_the_engine_allows_it(hosts):
     trial = ["run", "--rm", "--network=host", "--ulimit=memlock=-1", "base", "true"]
     is_allowed = hosts.engines[0].docker(*trial, status=None).returncode == 0
@@ -136,7 +142,7 @@ def test_files_belong_to_the_user_and_a_missing_permission_is_named(hosts):
             "-u",
             "HF_HOME",
         ]
-        command = ["ddlaunch", "--image=base", "--no-python", "touch", "made"]
+        command = ["ddlaunch", "--image=base", "--no-python", "touch", "team/made"]
         return hosts.on("node1", *user, *place, f"HOME={hosts.workdir}", *command, **options)
 
     hosts.workdir.chmod(0o777)
@@ -145,8 +151,12 @@ def test_files_belong_to_the_user_and_a_missing_permission_is_named(hosts):
         refused
         == "ddlaunch: node1: you may not use Docker here: ask to be added to the group docker\n"
     )
-    as_nobody((hosts.engines[0].dir / "docker.sock").stat().st_gid)
-    assert (hosts.workdir / "made").stat().st_uid == 65534
+    (hosts.workdir / "team").mkdir()
+    os.chown(hosts.workdir / "team", 0, 5299)
+    (hosts.workdir / "team").chmod(0o770)
+    groups = [(hosts.engines[0].dir / "docker.sock").stat().st_gid, *range(5000, 5300)]
+    as_nobody(",".join(map(str, groups)))
+    assert (hosts.workdir / "team/made").stat().st_uid == 65534
 
 
 def test_a_failure_is_blamed_and_its_logs_outlast_the_container(hosts):

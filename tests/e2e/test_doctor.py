@@ -41,7 +41,8 @@ def test_the_odd_node_is_shown_with_its_cure(own_cluster):
         "cuda = distributed = types.SimpleNamespace(is_available=lambda: False)\n"
     )
     (folder / "hosts").write_text(
-        f'node1 FAKE_GPUS="2 {H100}"\n10.71.1.1 port=1\n'
+        f'node1 FAKE_GPUS="1 {H100}, clocks.sm=[GPU requires reset]; '
+        + f'1 {H100}, memory.used=[N/A]; app 1 77 [N/A]"\n10.71.1.1 port=1\n'
         + f'node2 FAKE_GPUS="1 {H100}; 1 {H100}, memory.used=70000; app 1 4242 70000" OLD=2.9.1\n'
         + f'node3 FAKE_GPUS="driver 535.1; 1 {H100}; 1 {H100}, temperature.gpu=90"\n'
     )
@@ -54,6 +55,8 @@ def test_the_odd_node_is_shown_with_its_cure(own_cluster):
         "note MTU node3: 1400, where others have 1500",
         "note driver node3: 535.1, where others have 550.90.07",
         f"ok GPUs node[1-3]: 2 x {H100}",
+        f"FAIL GPUs node1: GPU 0 on node1 ({H100}) has failed, and needs a reset",
+        "note busy GPUs node1: GPU 1 is in use, by process 77",
         "FAIL GPUs node3: GPU 1 on node3",
         "FAIL busy GPUs node2: GPU 1 has 70000 MiB in use, by process 4242",
         "FAIL torch node2: 2.9.1, where others have 2.13.0",

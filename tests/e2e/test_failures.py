@@ -37,6 +37,14 @@ def test_the_failing_rank_is_named_with_its_last_words_and_status(cluster):
     assert cluster.on("node2", "cat", f"{folder}/stderr.log").stdout.endswith("100\nbad batch\n")
 
 
+def test_a_segfault_is_named_once_with_its_host_and_global_rank(cluster):
+    script = "[ $RANK != 5 ] || { echo oops >&2; kill -SEGV $$; }; exec sleep 600"
+    flags = ["-w", "node[1-2]", "--nproc-per-node", "4"]
+    errors = cluster.run("ddlaunch", *flags, "sh", "-c", script, status=139).stderr
+    assert errors.startswith("[node2:5] oops\n") and errors.count("first cause") == 1
+    assert errors.endswith("first cause: rank 5 on node2 was killed by signal 11 (SIGSEGV)\n")
+
+
 def test_a_signal_is_named():
     result = run("ddlaunch", "sh", "-c", "kill -SEGV $$", status=139)
     assert result.stderr.endswith("was killed by signal 11 (SIGSEGV)\n")

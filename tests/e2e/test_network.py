@@ -59,6 +59,21 @@ def test_a_network_that_only_looks_shared_is_passed_over(own_cluster):
     assert chosen(own_cluster) == ["=wg0 wg0 192.168.8.1"] * 3
 
 
+def test_a_bridge_and_a_dead_namesake_ahead_of_the_working_interface_are_passed_over(own_cluster):
+    for node in own_cluster.nodes:
+        ip(own_cluster, node, "link add br-x up type bridge\naddr add 10.9.0.1/24 dev br-x\n")
+        firewall(own_cluster, node, "ip saddr 10.71.1.0/24 tcp flags syn reject with tcp reset")
+    add_network(own_cluster, "eth10", "192.168.7", connected=[])
+    add_network(own_cluster, "eth1", "192.168.8")
+    assert chosen(own_cluster) == ["=eth1 eth1 192.168.8.1"] * 3
+
+
+def test_nodes_that_know_only_their_own_names_meet(lab):
+    for node in lab.cluster.nodes:
+        lab.replace_file(node, "/etc/hosts", f"127.0.1.1 {node}.nowhere.example {node}\n")
+    assert chosen(lab.cluster) == REAL
+
+
 def test_a_probe_is_not_fooled_by_another_machine_at_the_same_address(own_cluster):
     """Node 3's traffic for node 2 is diverted to a server of its own, which does answer."""
     own_cluster.on("node3", "nft", "-f", "-", input=DIVERT)

@@ -93,6 +93,17 @@ def test_a_spare_replaces_a_node_that_keeps_failing(cluster):
     assert "node2 has failed 2 times in a row" in result.stderr
 
 
+def test_a_spare_is_never_one_node_too_many_while_ranks_keep_crashing(lab):
+    lab.configure("Host a1 a2\nHostName node1\nHost a*\nHostName node2\n")
+    attempt = "$TORCHELASTIC_RESTART_COUNT"
+    meet = f"touch {attempt}.$RANK; until [ $(ls {attempt}.* | wc -l) = 4 ]; do sleep 0.01; done"
+    script = f"echo size $WORLD_SIZE; {meet}; [ $RANK != {attempt} ]"
+    flags = ["-w", "a[1-5]", "--spares", "1", "--max-restarts", "4"]
+    result = lab.run("ddlaunch", *flags, "sh", "-c", script)
+    assert re.findall(r"size (\d+)", result.stdout) == ["4"] * 20
+    assert "finished after 5 attempts" in result.stderr
+
+
 def test_a_spare_replaces_a_host_that_is_down_from_the_start(cluster):
     (cluster.workdir / "hosts").write_text("node1 port=1\nnode2\nnode3 spare\n")
     result = cluster.run("ddlaunch", "-H", "hosts", "echo", "ok")

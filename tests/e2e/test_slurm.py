@@ -1,5 +1,6 @@
 """ddlaunch in a real Slurm: allocations, srun, preemption, the time limit and scancel."""
 
+import functools
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ import pytest
 from harness import is_running, run, wait_until
 from launching import parent_of, stopped
 from numerics.kit import command, write_model, write_samples
+from odd_text import check_a_launch
 from slurm_lab import Slurm
 
 SHOW = (
@@ -129,6 +131,12 @@ def test_w_and_x_narrow_the_allocation(slurm):
     assert "n9" in launch("-w", "n9", status=2).stderr
 
 
+def test_others_gpus_stay_hidden_whatever_sinfo_is_set_to_show(slurm):
+    env = {"SINFO_PARTITION": "none", "CUDA_VISIBLE_DEVICES": "0,1"}
+    result = salloc(slurm, "-w n1", "ddlaunch", "sh", "-c", SHOW, env=env)
+    assert ranks(result.stdout) == ["n1:"]
+
+
 def test_missing_gpus_are_reported(slurm):
     launch = ["ddlaunch", "sh", "-c", SHOW]
     result = salloc(slurm, "-N2 --gres=gpu:3", *launch, env={"FAKE_GPUS": "2 NVIDIA L40S"})
@@ -139,6 +147,13 @@ def test_missing_gpus_are_reported(slurm):
 def test_a_job_that_is_over_is_refused(slurm):
     result = slurm.run("ddlaunch", "true", env={"SLURM_JOB_ID": "99999"}, status=2)
     assert "unset SLURM_JOB_ID" in result.stderr
+
+
+@pytest.mark.parametrize("start", ["salloc -Q", "srun"])
+def test_text_stays_text(slurm, start):
+    for seed in range(3):
+        launch = functools.partial(slurm.run, *start.split(), "ddlaunch", "--no-python")
+        check_a_launch(f"{start}{seed}", slurm.workdir, launch)
 
 
 def test_output_and_input_pass_through_srun_whole(slurm):
@@ -155,6 +170,7 @@ def test_output_and_input_pass_through_srun_whole(slurm):
         ("--gres=gpu:2", TWO_BY_TWO),
         ("--gres=gpu:2 --ntasks-per-node=2 -K1", TWO_BY_TWO),
         ("--ntasks-per-node=2 --gpus-per-task=1", ["n1:0", "n1:1", "n2:0", "n2:1"]),
+        ("--ntasks-per-node=2 --gpus-per-task=1 --gpu-bind=none", TWO_BY_TWO),
     ],
 )
 def test_srun_ddlaunch_makes_one_job(slurm, flags, expected):

@@ -287,6 +287,17 @@ def test_pull_does_not_write_through_a_link_here_and_brings_the_rest(project):
     assert contents(project.dir / "out") == {"keep": "", "sub": "../mine", "z": "x\n"}
 
 
+def test_pulled_files_that_look_like_a_repository_run_nothing_here(project):
+    project.write({"train.py": ""})
+    config = f"[core]\nrepositoryformatversion=0\nworktree=.\nfsmonitor=touch {project.dir}/ran #"
+    make = 'git init -q . && touch a && git add a && mv .git/* . && touch objects/a refs/a'
+    project.launch("--pull", ".", "sh", "-c", f'{make}; echo "$0" >config', config, hosts="node1")
+    assert "fsmonitor" in (project.dir / "config").read_text()
+    project.write({"new.py": ""})
+    project.launch("test", "-e", "new.py", hosts="node1")
+    assert not (project.dir / "ran").exists()
+
+
 def test_a_path_that_no_node_has_fails_a_job_that_succeeded(project):
     result = project.launch("--pull", "typo", "true", status=125)
     assert "no node supplied a file at typo" in result.stderr

@@ -233,9 +233,10 @@ def test_the_hook_reads_the_recorder_that_newer_releases_keep_for_nccl(tmp_path)
                           "last_completed_collective": 6}
                 return json.dumps({"pg_status": {"0": counts} if backend == "nccl2" else {}})
         """
-    program = script(tmp_path, stand_in_torch(tmp_path, native) + "time.sleep(600)")
+    spins = 'while os.environ["RANK"] == "0": pass\ntime.sleep(600)'
+    program = script(tmp_path, stand_in_torch(tmp_path, native) + spins)
     with Job(tmp_path, "--nproc-per-node", 2, "--hang-notice", 3, program, env=PLAIN) as job:
-        job.expect(r"rank 0 on \S+ has not reached the collective where 1 other")
+        job.expect(r"rank 0 on \S+ has not reached the collective where 1 other.*program.py:2 ")
 
 
 def test_a_program_on_nccl_alone_is_judged_from_ras(tmp_path):
@@ -283,19 +284,22 @@ def test_the_hot_gpu_is_named_with_a_flag_that_leaves_it_out(cluster):
 
 
 def test_lost_gpus_ecc_errors_and_stray_contexts_are_named(tmp_path):
-    with Job(tmp_path, "--nproc-per-node", 4, *IDLE, env=with_gpus(tmp_path, f"4 {H100}")) as job:
+    with Job(tmp_path, "--nproc-per-node", 6, *IDLE, env=with_gpus(tmp_path, f"6 {H100}")) as job:
         errors = "ecc.errors.uncorrected.volatile.total=2"
         job.tell(
             ".fake-gpus",
             f"2 {H100}; 1 {H100}, lost=1; 1 {H100}, {errors};"
+            f"1 {H100}, lost=quietly; 1 {H100}, temperature.gpu=[GPU requires reset];"
             f"app 0 {job.pid(0)} 9000; app 1 {job.pid(1)} 9000; app 0 {job.pid(1)} 520; app 1 1 99",
         )
         job.expect(
-            r"GPU 2 on .* has fallen off the bus; --env CUDA_VISIBLE_DEVICES=0,1,3 leaves it out"
+            r"GPU 2 on .* has fallen off the bus; --env CUDA_VISIBLE_DEVICES=0,1,3,4,5 leaves"
         )
         job.expect(r"GPU 3 on .* has uncorrected ECC errors \(2\)")
         job.expect(r"rank 1 on \S+ \(GPU 1\) also holds a context .*\(520 MiB on GPU 0 ")
-        assert len(job.warnings()) == 3
+        job.expect(r"GPU 4 on .* has fallen off the bus")
+        job.expect(r"GPU 5 on .* needs a reset")
+        assert len(job.warnings()) == 5
 
 
 def test_a_hung_nvidia_smi_harms_nothing(tmp_path):

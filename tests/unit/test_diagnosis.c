@@ -8,7 +8,7 @@
 static const char SOUND[] =
     "{'interface':'ib0','address':'10.0.0.1','mtu':9000,'has_ddtrain':true,'driver':'570',"
     " 'link':{'source':'10.0.0.1','gbps':20.0,'clock_ahead':0.001},"
-    " 'gpus':[{'index':0,'model':'H100','reading':[35,0,345,1,0,4,false],'pids':[]}],"
+    " 'gpus':[{'index':0,'model':'H100','reading':[35,0,345,1,0,4,false,false],'pids':[]}],"
     " 'software':{'python':'3.12.1','torch':'2.13.0','nccl':'2.29.7','sees_gpus':true},"
     " 'rdma_ports':8,'rdma_rate':'400 Gb/sec','rdma_devices':true,'memlock_bytes':-1.0,"
     " 'shm_bytes':1e11,'workdir_bytes':1e12,'tmp_bytes':1e11,"

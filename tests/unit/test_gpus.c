@@ -83,6 +83,7 @@ TEST(a_sick_driver_leaves_the_list_unknown)
     expect(ask("FAKE_GPUS=fail 2 No", NULL), 0, "status 2: No");
     expect(ask("FAKE_GPUS=1 T4; warn 0 Unable to determine the device handle for GPU1", NULL), 0,
            "Unable to determine");
+    expect(ask("FAKE_GPUS=1 T4; 1 T4, lost=quietly", NULL), 0, "for GPU1: Unknown Error");
     expect(ask("FAKE_GPUS=1 T4, uuid=[Unknown Error]", NULL), 0, "[Unknown Error]");
     expect(ask("FAKE_GPUS=2 T4; warn 14 WARNING: infoROM is corrupted", NULL), 2, "");
 }

@@ -20,7 +20,7 @@ static struct slurm_job parse(const char *state, int restarts, const char *more)
 
 TEST(gpus_are_counted_for_each_node_in_every_notation)
 {
-    static const int expected[] = {4, 4, 3, 2, 0, 0};
+    static const int expected[] = {4, 4, 3, 2, 0, 0, 2};
     struct slurm_job job =
         parse("RUNNING", 0,
               "   NumNodes=6 NumCPUs=6\n"
@@ -29,15 +29,27 @@ TEST(gpus_are_counted_for_each_node_in_every_notation)
               "     Nodes=c CPU_IDs=0 Mem=0 GRES=gpu(IDX:0-1)\n"
               "     Nodes=d CPU_IDs=0 Mem=0 GRES=shard:2(0/8,2/8),gpumem:10(CNT:10)\n"
               "     Nodes=e CPU_IDs=0 Mem=0 GRES=\n"
+              "     Nodes=f CPU_IDs=0 Mem=0 GRES=gpu:a100(CNT:2)\n"
+              "   Command=(null)\n"
+              "   SubmitLine=sbatch --wrap=\nStartTime=$(date)\n   Nodes=2\nJobId=$1\n"
               "   StdOut=/my logs/out\n"
               "JobId=8 HetJobId=7\n"
               "     Nodes=other CPU_IDs=0 Mem=0 GRES=\n");
     assert_int_equal(job.nodes.count, COUNT_OF(expected));
     for (size_t i = 0; i < COUNT_OF(expected); i++)
         assert_int_equal(job.nodes.items[i].allocated_gpus, expected[i]);
+    assert_true(job.has_gpu_share);
     assert_string_equal(job.logs.items[0], "/my logs/out");
     assert_true(job.has_time_limit && job.end_s == 1300 && slurm_job_is_live(&job));
     slurm_job_free(&job);
+}
+
+TEST(a_task_has_gpus_of_its_own_only_if_it_is_bound_to_them)
+{
+    assert_int_equal(slurm_gpus_of_task("gpu:per_task:2"), 2);
+    assert_int_equal(slurm_gpus_of_task("gres/gpu:verbose,per_task:4+gres/nic:per_task:1"), 4);
+    assert_int_equal(slurm_gpus_of_task("gres/nic:per_task:1+gres/gpu:none"), 0);
+    assert_int_equal(slurm_gpus_of_task(""), 0);
 }
 
 TEST(each_way_of_ending_is_told_from_the_others)
@@ -72,6 +84,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gpus_are_counted_for_each_node_in_every_notation),
+        cmocka_unit_test(a_task_has_gpus_of_its_own_only_if_it_is_bound_to_them),
         cmocka_unit_test(each_way_of_ending_is_told_from_the_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
