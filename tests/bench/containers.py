@@ -1,10 +1,9 @@
 """Starting ranks with --image on real Docker engines, beside pdsh and docker run. Needs root."""
 
 import contextlib
-import shutil
 
 from timing import report
-from workstation import PDSH, timed
+from workstation import PDSH, timed, torchrun_on
 
 from docker_lab import PYTHON_MOUNTS, Engine
 from harness import Cluster
@@ -17,16 +16,15 @@ def compare(cluster, count):
     hosts = ["-w", f"node[1-{count}]"]
     mounts = [f"--docker-arg={mount}" for mount in PYTHON_MOUNTS]
     docker = [*PDSH, *hosts, "docker", "run", "--rm", "--network=host", *PYTHON_MOUNTS, "base"]
-    meeting = f"--nnodes {count} --node-rank %n --master-addr 10.71.1.1".split()
     commands = [
         ["ddlaunch", *hosts, "--image", "base", *mounts, *RANKS],
-        [*docker, shutil.which("torchrun"), *meeting, *RANKS],
+        [*docker, *torchrun_on(count), *RANKS],
         [*docker, "true"],
     ]
     ours, peer, floor = timed(cluster, commands, 3)
     what = f"`--image` on {count} host{'s' * (count > 1)} × 2 ranks"
     report(what, ours, "pdsh + docker run + torchrun", peer, "s")
-    report(what, ours, "pdsh + docker run alone", floor, "s")
+    print(f"  pdsh + docker run of `true`, with no launcher inside: {floor:.3f} s")
 
 
 def main():

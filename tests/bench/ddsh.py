@@ -1,7 +1,4 @@
-"""ddsh beside pdsh on real sshd hosts: `true` on 64, and labelled output from 8. Needs root.
-
-source scripts/env.sh; PYTHONPATH=tests python tests/bench/ddsh.py
-"""
+"""ddsh beside pdsh on real sshd hosts: `true` on 64, and labelled output from 8. Needs root."""
 
 import os
 import resource
@@ -9,15 +6,17 @@ import statistics
 import subprocess
 import time
 
+from timing import report
+from workstation import PDSH
+
 from harness import Cluster
 
 HOSTS = 64
-REPEATS = 5
+REPEATS = 3
 FLOOD_HOSTS = 8
 LINE = "x" * 99
 LINES = 500_000
 CURVE = {"PDSH_SSH_ARGS_APPEND": "-oKexAlgorithms=curve25519-sha256"}
-PDSH = ["pdsh", "-R", "ssh", "-S"]
 
 
 def children_cpu():
@@ -51,18 +50,15 @@ def medians(cluster, tools, arguments):
 def launch(cluster):
     tools = {
         "ddsh": (["ddsh"], {}),
-        "ddsh -f 64": (["ddsh", "-f", "64"], {}),
         "pdsh": (PDSH, {}),
         "pdsh -f 64, curve25519": ([*PDSH, "-f", "64"], CURVE),
     }
     results = medians(cluster, tools, ["-w", f"node[1-{HOSTS}]", "true"])
-    our_wall, our_cpu = results["ddsh"]
-    print(f"`true` on {HOSTS} hosts")
-    for name, (wall, cpu) in results.items():
-        print(
-            f"  {name:24}{wall:6.2f} s ({wall / our_wall:4.1f}x)"
-            f"{cpu:8.3f} s of client CPU ({cpu / our_cpu:4.1f}x)"
-        )
+    (ours, our_cpu), (plain, plain_cpu), (tuned, _) = results.values()
+    what = f"`ddsh true` on {HOSTS} hosts"
+    report(what, ours, "pdsh", plain, "s", target=4.5)
+    report(what, ours, "pdsh with `-f 64` and curve25519", tuned, "s", target=1.6)
+    report(f"{what}, client CPU", our_cpu, "pdsh", plain_cpu, "s", target=20)
 
 
 def count_torn(cluster, command):
@@ -85,13 +81,10 @@ def flood(cluster):
     arguments = ["-w", f"node[1-{FLOOD_HOSTS}]", "cat", str(source)]
     tools = {"ddsh": (["ddsh"], {}), "pdsh": (PDSH, {})}
     results = medians(cluster, tools, arguments)
-    print(f"{megabytes:.0f} MB in 100-byte lines from {FLOOD_HOSTS} hosts")
-    for name, (wall, cpu) in results.items():
-        torn, missing = count_torn(cluster, [*tools[name][0], *arguments])
-        print(
-            f"  {name:24}{megabytes / wall:6.0f} MB/s ({wall / results['ddsh'][0]:4.1f}x the time)"
-            f"{cpu:6.2f} s of client CPU, {torn} lines torn, {missing} missing"
-        )
+    ours, peer = (megabytes / wall for wall, _ in results.values())
+    assert count_torn(cluster, ["ddsh", *arguments]) == (0, 0)
+    what = f"`ddsh` output from {FLOOD_HOSTS} hosts, no line torn"
+    report(what, ours, "pdsh", peer, "MB/s", target=6)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,8 @@
 The doctor checks much more, and also imports torch on each host. Needs root.
 """
 
-import shutil
-
 from timing import report
-from workstation import PDSH, timed
+from workstation import PDSH, timed, torchrun_on
 
 from harness import Cluster
 
@@ -24,14 +22,13 @@ dist.destroy_process_group()
 
 def compare(cluster, count):
     hosts = ["-w", f"node[1-{count}]"]
-    meeting = f"--nnodes {count} --node-rank %n --master-addr 10.71.1.1".split()
-    by_hand = [*PDSH, *hosts, shutil.which("torchrun"), *meeting, cluster.workdir / "check.py"]
+    by_hand = [*PDSH, *hosts, *torchrun_on(count), cluster.workdir / "check.py"]
     ours, peer = timed(cluster, [["ddlaunch", "doctor", *hosts], by_hand], 1)
     report(f"`ddlaunch doctor` on {count} hosts", ours, "pdsh + torchrun all-reduce", peer, "s")
 
 
 if __name__ == "__main__":
-    with Cluster(8) as eight:
-        (eight.workdir / "check.py").write_text(SCRIPT)
-        for hosts in (2, 8):
-            compare(eight, hosts)
+    with Cluster(4) as four:
+        (four.workdir / "check.py").write_text(SCRIPT)
+        for hosts in (2, 4):
+            compare(four, hosts)

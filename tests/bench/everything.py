@@ -1,4 +1,4 @@
-"""Runs the benchmarks that have a peer, and prints their rows as one table, worst ratio first.
+"""Runs the benchmarks, and prints their comparisons as one table, worst ratio first.
 
 Exits with 1 if a script fails. A missed target is marked, since it is a result and not a fault.
 """
@@ -11,18 +11,18 @@ import tempfile
 import time
 from pathlib import Path
 
+from harness import WORK
+
 HERE = Path(__file__).parent
-NEEDS_A_GPU = {"train_gpu"}
+LEFT_OUT = {
+    *("everything", "timing", "workstation"),  # not benchmarks
+    "train_gpu",  # scripts/test-gpu runs it
+    *("chaos", "watch"),  # long trials of what is found, with no peer
+}
 
 
-def comparisons():
-    scripts = [path for path in sorted(HERE.glob("*.py")) if path.stem not in NEEDS_A_GPU]
-    importers = [path for path in scripts if path != Path(__file__)]
-    return [path.stem for path in importers if imports_report(path.read_text())]
-
-
-def imports_report(source):
-    return any(line.startswith("from timing ") and "report" in line for line in source.split("\n"))
+def benchmarks():
+    return [path.stem for path in sorted(HERE.glob("*.py")) if path.stem not in LEFT_OUT]
 
 
 def succeeds(name, rows):
@@ -43,8 +43,8 @@ def print_table(rows):
 
 
 def main(names):
-    with tempfile.NamedTemporaryFile("r") as rows:
-        failed = [name for name in names or comparisons() if not succeeds(name, rows.name)]
+    with tempfile.NamedTemporaryFile("r", dir=WORK) as rows:
+        failed = [name for name in names or benchmarks() if not succeeds(name, rows.name)]
         print_table(map(json.loads, rows))
     return f"failed: {', '.join(failed)}" if failed else 0
 

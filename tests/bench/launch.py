@@ -1,44 +1,35 @@
-"""Starting and ending a job, beside torchrun and pdsh. Needs root.
-
-source scripts/env.sh; PYTHONPATH=tests python tests/bench/launch.py
-"""
+"""Starting and ending a job, beside torchrun and pdsh. Needs root."""
 
 import os
 import re
-import shutil
 import signal
 import statistics
 import time
 
-from timing import medians
+from timing import medians, report
+from workstation import PDSH, ROUND_TRIP_MS, far_away, timed, torchrun_on
 
 from harness import Cluster, is_running
 from launching import SLEEPER, Job, parent_of
 
 REPEATS = 7
-TORCHRUN = shutil.which("torchrun")
-
-
-def row(what, ours, peer, name):
-    print(f"{what:44} {ours:8.3f} s   {name} {peer:6.3f} s   {peer / ours:6.1f}x")
-
-
-def pdsh_torchrun(hosts, *program):
-    flags = (
-        f"--nnodes {hosts} --nproc-per-node 2 --node-rank %n --master-addr 10.71.1.1 --no-python"
-    )
-    return ["pdsh", "-R", "ssh", "-S", "-w", f"node[1-{hosts}]", TORCHRUN, *flags.split(), *program]
+RANKS = ["--nproc-per-node", "2", "--no-python", "true"]
 
 
 def start_up(cluster):
-    local = ["--nproc-per-node", "2", "--no-python", "true"]
-    ours, peer = medians([["ddlaunch", *local], [TORCHRUN, "--standalone", *local]], REPEATS)
-    row("one machine, 2 ranks of true", ours, peer, "torchrun")
-    commands = [["true"], ["ddlaunch", "-w", "node[1-4]", *local], pdsh_torchrun(4, "true")]
-    entering, ours, peer = medians(
-        [cluster.command(*command) for command in commands], REPEATS, cwd=cluster.workdir
-    )
-    row("4 hosts x 2 ranks of true", ours - entering, peer - entering, "pdsh + torchrun")
+    commands = [["ddlaunch", *RANKS], ["torchrun", "--standalone", *RANKS]]
+    ours, peer = medians(commands, REPEATS)
+    report("Launch of 2 ranks on one machine", ours, "torchrun", peer, "s", target=40)
+    compare_over_ssh(cluster, "", target=15)
+    with far_away(cluster):
+        compare_over_ssh(cluster, f", {ROUND_TRIP_MS} ms away")
+
+
+def compare_over_ssh(cluster, where, target=None):
+    hosts = ["-w", "node[1-4]"]
+    commands = [["ddlaunch", *hosts, *RANKS], [*PDSH, *hosts, *torchrun_on(4), *RANKS]]
+    ours, peer = timed(cluster, commands, 3)
+    report(f"Launch of 4 hosts × 2 ranks{where}", ours, "pdsh + torchrun", peer, "s", target)
 
 
 def killed_rank(cluster):
@@ -82,33 +73,7 @@ def agent_size(cluster):
         print(f"the agent: {size:.1f} MiB on disk, {resident:.1f} MiB resident")
 
 
-def flood(cluster):
-    lines = f"yes {'x' * 99} | head -500000"
-    commands = [
-        ["ddlaunch", "-w", "node[1-4]", "sh", "-c", lines],
-        ["pdsh", "-R", "ssh", "-w", "node[1-4]", lines],
-    ]
-    ours, peer = medians(
-        [cluster.command(*command) for command in commands], 3, cwd=cluster.workdir
-    )
-    row("4 hosts x 50 MB of labelled lines", ours, peer, "pdsh")
-
-
-def many_hosts(count):
-    with Cluster(count) as cluster:
-        hosts = f"node[1-{count}]"
-        commands = [
-            ["ddlaunch", "-w", hosts, "true"],
-            ["pdsh", "-R", "ssh", "-S", "-w", hosts, "true"],
-        ]
-        ours, peer = medians(
-            [cluster.command(*command) for command in commands], 3, cwd=cluster.workdir
-        )
-        row(f"{count} hosts x 1 rank of true", ours, peer, "pdsh alone")
-
-
 if __name__ == "__main__":
     with Cluster(4) as four:
-        for measure in (start_up, killed_rank, silent_host, agent_size, flood):
+        for measure in (start_up, killed_rank, silent_host, agent_size):
             measure(four)
-    many_hosts(64)

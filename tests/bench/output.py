@@ -17,7 +17,10 @@ def lines(megabytes):
 
 def over_ssh(cluster, megabytes):
     hosts = ["-w", f"node[1-{HOSTS}]"]
-    commands = [["ddlaunch", *hosts, "sh", "-c", lines(megabytes)], [*PDSH, *hosts, lines(megabytes)]]
+    commands = [
+        ["ddlaunch", *hosts, "sh", "-c", lines(megabytes)],
+        [*PDSH, *hosts, lines(megabytes)],
+    ]
     ours, peer = timed(cluster, commands, 2)
     what = f"Labelled and logged lines, {megabytes} MB from each of {HOSTS} hosts"
     report(what, ours, "pdsh, not logged,", peer, "s")

@@ -1,7 +1,4 @@
-"""How surely and how fast a job comes back after a rank dies. Needs root.
-
-source scripts/env.sh; PYTHONPATH=tests python tests/bench/restarts.py
-"""
+"""How surely and how fast a job comes back after a rank dies. Needs root."""
 
 import argparse
 import os
@@ -11,6 +8,8 @@ import signal
 import statistics
 import subprocess
 import time
+
+from timing import report
 
 from harness import TESTS, Cluster, wait_until
 from launching import Job, children_of
@@ -26,6 +25,8 @@ while True:
     print("sum", os.environ["TORCHELASTIC_RESTART_COUNT"], os.getpid(), total.item())
     time.sleep(1)
 """
+SLEEPER = "import os, time; os.write(1, b'%d\\n' % os.getpid()); time.sleep(600)"
+LOCAL_RESTARTS = 5
 KILL_EVERY = 15
 
 
@@ -45,6 +46,25 @@ def restarts(cluster, count):
     print(f"{count} of {count} restarts reached an all-reduce. From the kill to the new scripts'")
     print("first line, with the survivor's exit and Python's start: median", end=" ")
     print(f"{statistics.median(gaps):.3f} s, worst {max(gaps):.3f} s")
+
+
+def seconds_to_restart(folder, launcher):
+    """On one machine, where torchrun's restarts work too. To the new scripts' first line."""
+    script = folder / "sleeper.py"
+    script.write_text(SLEEPER)
+    flags = f"--standalone --nproc-per-node 2 --max-restarts {LOCAL_RESTARTS}".split()
+    gaps, killed = [], None
+    with subprocess.Popen(
+        [launcher, *flags, script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as job:
+        for attempt in range(LOCAL_RESTARTS + 1):
+            pids = [int(job.stdout.readline()) for _ in range(2)]
+            gaps += [time.perf_counter() - killed] if attempt else []
+            # Too long to count as a crash loop, and at no fixed phase of torchrun's polling.
+            time.sleep(2.1 + attempt / 53)
+            killed = time.perf_counter()
+            os.kill(pids[0], signal.SIGKILL)
+    return statistics.median(gaps)
 
 
 def trainers(pid):
@@ -83,10 +103,12 @@ def share_kept(folder, duration):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--restarts", type=int, default=100)
-    parser.add_argument("--seconds", type=int, default=60, help="of each ddtrain run")
+    parser.add_argument("--restarts", type=int, default=0, help="of a PyTorch script on two hosts")
+    parser.add_argument("--seconds", type=int, default=0, help="of each ddtrain run")
     wanted = parser.parse_args()
     with Cluster(2) as two:
+        ours, peer = (seconds_to_restart(two.workdir, name) for name in ("ddlaunch", "torchrun"))
+        report("From a rank's death to the new scripts' first line", ours, "torchrun", peer, "s")
         if wanted.restarts:
             restarts(two, wanted.restarts)
         if wanted.seconds:

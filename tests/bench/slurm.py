@@ -1,38 +1,39 @@
-"""Start-up in a Slurm allocation of three nodes, beside `srun torchrun`. Needs root.
-
-source scripts/env.sh; PYTHONPATH=tests python tests/bench/slurm.py
-"""
+"""Start-up in a Slurm allocation of three nodes, beside `srun torchrun`. Needs root."""
 
 import os
 import shutil
 import sys
 
-from timing import medians
+from timing import medians, report
 
 from slurm_lab import Slurm
 
-REPEATS = 5
+REPEATS = 3
 RANKS = ["--nproc-per-node", "2", "--no-python", "true"]
 
 
 def compare():
     meeting = ["--nnodes", "3", "--rdzv-backend", "c10d", "--rdzv-endpoint", "n1:29400"]
-    commands = {
-        "srun torchrun": ["srun", "torchrun", *meeting, *RANKS],
-        "ddlaunch": ["ddlaunch", *RANKS],
-        "srun ddlaunch": ["srun", "ddlaunch", *RANKS],
-        "srun true, the floor": ["srun", "true"],
-    }
-    times = medians(list(commands.values()), REPEATS)
-    for name, seconds in zip(commands, times, strict=True):
-        print(f"{name:22} {seconds:7.3f} s {times[0] / seconds:6.1f}x")
+    commands = [
+        ["srun", "torchrun", *meeting, *RANKS],
+        ["ddlaunch", *RANKS],
+        ["srun", "ddlaunch", *RANKS],
+        ["srun", "true"],
+    ]
+    peer, alone, under_srun, floor = medians(commands, REPEATS)
+    report("`ddlaunch` on 3 Slurm nodes", alone, "`srun torchrun`", peer, "s", target=8)
+    report("`srun ddlaunch` on 3 Slurm nodes", under_srun, "`srun torchrun`", peer, "s", target=8)
+    print(f"  srun true, with no launcher inside: {floor:.3f} s")
 
 
 def main():
     with Slurm() as slurm:
         shutil.rmtree(slurm.dir / "bin")  # no stand-in nvidia-smi, which torchrun would not run
         inside = [sys.executable, os.path.abspath(__file__)]
-        env = {"PYTHONPATH": os.path.abspath(os.environ["PYTHONPATH"])}
+        env = {
+            "PYTHONPATH": os.path.abspath(os.environ["PYTHONPATH"]),
+            "DD_BENCH_ROWS": os.environ.get("DD_BENCH_ROWS", ""),
+        }
         result = slurm.run("salloc", "-Q", "-N3", "--exclusive", *inside, env=env, timeout=None)
         print(result.stdout, end="")
 

@@ -1,8 +1,7 @@
 """Our store server beside PyTorch's: operations per server CPU-second, and large barriers.
 
 The floor is a server that only waits, receives and sends: no store can beat it on those loads.
-
-source scripts/env.sh; PYTHONPATH=tests python tests/bench/store.py
+Needs root.
 """
 
 import os
@@ -14,6 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
+from timing import report
 
 from store_wire import DRIVERS, Server, Wire, request
 
@@ -97,6 +97,15 @@ def ranks_add_16_at_once(server, prefix):
     return ranks_add_at_once(server, prefix, depth=16)
 
 
+def ranks_read_a_large_value(server, prefix):
+    stores = connect(server, RANKS)
+    yield
+    stores[0].set(prefix, bytes(1 << 20))
+    for store in stores:
+        store.get(prefix)
+    yield 1 + RANKS
+
+
 def rate(load, server, prefix):
     steps = load(server, prefix)
     next(steps)
@@ -120,23 +129,22 @@ def barrier_seconds(server, count):
 
 
 def compare_rates(ours, theirs, floor):
-    names = "ddlaunch", "PyTorch", "ratio", "floor"
-    print("operations per server CPU-second".ljust(34), *(f"{n:>12}" for n in names), sep="")
-    for load, servers in {
-        one_client_adds: (ours, theirs, floor),
-        ranks_add_at_once: (ours, theirs, floor),
-        one_client_sets_and_gets: (ours, theirs),
-        ranks_gather: (ours, theirs),
-        ranks_add_16_at_once: (ours, theirs),
-    }.items():
+    for what, load, floors in [
+        ("one client's `add`", one_client_adds, [floor]),
+        (f"{RANKS} clients' `add`", ranks_add_at_once, [floor]),
+        ("one client's `set` and `get`", one_client_sets_and_gets, []),
+        (f"{RANKS} ranks exchange addresses", ranks_gather, []),
+        (f"{RANKS} ranks read 1 MiB", ranks_read_a_large_value, []),
+        (f"{RANKS} clients pipeline 16 requests", ranks_add_16_at_once, []),
+    ]:
         runs = [
-            [rate(load, server, f"{load.__name__}{repeat}") for server in servers]
+            [rate(load, server, f"{load.__name__}{repeat}") for server in (ours, theirs, *floors)]
             for repeat in range(REPEATS)
         ]
-        rates = [statistics.median(column) for column in zip(*runs, strict=True)]
-        cells = [f"{rate:12,.0f}" for rate in rates]
-        cells.insert(2, f"{rates[0] / rates[1]:12.2f}")
-        print(load.__name__.replace("_", " ").ljust(34), *cells, sep="")
+        mine, peer, *most = [statistics.median(column) for column in zip(*runs, strict=True)]
+        report(f"Store: {what}", mine, "PyTorch", peer, "ops/CPU-s", target=2)
+        for limit in most:
+            print(f"  a server that does no work: {limit:,.0f} ops/CPU-s, {limit / peer:.2f}x")
 
 
 def compare_barriers(ours, theirs):
@@ -163,4 +171,10 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["isolated"]:
+        main()
+    else:
+        # PyTorch's client looks up its peer's name, which a slow resolver makes take seconds.
+        script = 'ip link set lo up && TORCH_CPP_LOG_LEVEL=ERROR exec "$@"'
+        again = [sys.executable, __file__, "isolated"]
+        os.execvp("unshare", ["unshare", "--net", "sh", "-c", script, "-", *again])

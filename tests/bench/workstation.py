@@ -1,6 +1,7 @@
 """Timing commands on a test cluster's workstation, near the hosts or far from them."""
 
 import contextlib
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,6 +18,12 @@ ip addr flush br0; ip addr add 10.71.0.1/16 dev far
 """
 MOVE_BACK = "ip link del near; ip link del far; ip addr add 10.71.0.1/16 dev br0"
 FORGET_NEIGHBOURS = ["ip", "neigh", "flush", "all"]
+
+
+def torchrun_on(count):
+    """What pdsh must run on each of the first hosts."""
+    meeting = f"--nnodes {count} --node-rank %n --master-addr 10.71.1.1"
+    return [shutil.which("torchrun"), *meeting.split()]
 
 
 def timed(cluster, commands, repeats, cwd=None):
