@@ -79,7 +79,7 @@ static const struct option table[] = {
     {{"rank", "N", TRAIN | BENCH, "the adapter's rank (Llama: 16; Wan: 32)"},
      NUMBER(INTEGER, rank, 1, MAX_RANK)},
     {{"alpha", "X", TRAIN, "its scale is alpha / rank (default: 32)"},
-     NUMBER(REAL, alpha, 1e-6, 1e6)},
+     NUMBER(REAL, alpha, 1e-6, MAX_ALPHA)},
     {{"dropout", "X", TRAIN | BENCH, "on the adapter's inputs (default: 0)"},
      NUMBER(REAL, dropout, 0, 0.99)},
     {{"targets", "LIST", TRAIN | BENCH, "all, attention, mlp, or such as q_proj,v_proj"},

@@ -13,7 +13,13 @@ enum device_choice { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum share_rule { SHARES_BY_SPEED, SHARES_EQUAL };
 enum timestep_rule { TIMESTEPS_UNIFORM, TIMESTEPS_LOGIT_NORMAL };
 
-enum { UNSET = -1, MAX_RANK = 1024, MAX_STEPS = 100000000, MAX_SEQ_LEN = 1 << 20 };
+enum {
+    UNSET = -1,
+    MAX_RANK = 1024,
+    MAX_ALPHA = 1000000,
+    MAX_STEPS = 100000000,
+    MAX_SEQ_LEN = 1 << 20
+};
 
 /* One of the two is 0. */
 struct interval {

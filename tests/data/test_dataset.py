@@ -216,8 +216,9 @@ def test_a_bad_row_is_named(load, line, complaint):
         (json.dumps(ROWS) + "\n]", ":2: a row should be a JSON object"),
         ('{"prompt": {"0": "Q"}, "completion": {"0": "A"}}', ":1: .*whole table.*lines=True"),
         ('{"columns": ["text"], "index": [0], "data": [["A"]]}', ":1: .*whole table"),
-        ('{"text": ["A", "B"]}', ":1: .*whole table"),
+        ('{"text": ["A", "B"], "score": [1, 2]}', ":1: .*whole table"),
         ("prompt,completion\nQ,A\n", ":1: .*save a table as JSON Lines"),
+        (f"```json\n{LINES}```", ":1: .*here is '```json'"),
         (LINES.encode("utf-16-le"), "is UTF-16"),
         (lzma.compress(LINES.encode()), "xz"),
         ('{"text": "a"\n' + LINES * 400_000, ":1: .*not valid JSON.*line 2"),
@@ -252,7 +253,10 @@ def test_the_fingerprint_follows_tokens_labels_order_and_edges(load):
 
 def test_the_fingerprint_is_the_one_in_stored_checkpoints(load):
     rows = [{"prompt": f"Why {k}, é?", "completion": " because" * (k % 9)} for k in range(9000)]
-    assert load(rows, seq_len=42, stride=1000)["summary"]["fingerprint"] == "b72019c9739d0ca8e981b3d034440542"
+    assert (
+        load(rows, seq_len=42, stride=1000)["summary"]["fingerprint"]
+        == "b72019c9739d0ca8e981b3d034440542"
+    )
 
 
 def test_threads_change_neither_the_samples_nor_which_bad_row_is_named(load):

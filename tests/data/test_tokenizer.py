@@ -60,6 +60,11 @@ def test_random_text(driver, folder, peer):
     assert_same_ids(driver, folder, peer, random_texts(PIECES, 5000))
 
 
+def test_every_short_run_of_the_kinds_that_are_split_without_pcre2(driver, folder, peer):
+    runs = itertools.product([" ", "s", "the", "'", ".", "1", "\n", "é", "\x7f"], repeat=4)
+    assert_same_ids(driver, folder, peer, ["a" + "".join(run) for run in runs])
+
+
 def test_characters_from_all_of_unicode(driver, folder, peer):
     """The newest of them are letters and digits that PCRE2 may not know yet."""
     newest = "\u1c89\U00011f50\U00011de0\U0001e5f1\U0002ebf0\U00031350"

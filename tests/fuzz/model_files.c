@@ -14,7 +14,8 @@ static void compare_with_jansson(const char *text, size_t size)
 {
     json_error_t end;
     json_t *theirs = json_loadb(text, size, JSON_DISABLE_EOF_CHECK, &end);
-    if (json_is_object(theirs) && *text == '{') {
+    /* Jansson passes over a NUL after a number, without counting it. */
+    if (json_is_object(theirs) && *text == '{' && !memchr(text, '\0', size)) {
         REQUIRE(json_object_length(text, size) == (size_t)end.position);
         /* The NaN sends it the long way. */
         struct buffer list = {0};

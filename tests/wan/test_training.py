@@ -194,3 +194,14 @@ def test_bench_times_a_wan():
     bench = kit.ddtrain.command("bench", "--json", shape="wan-1.3b", layers=1, steps=1, batch=2)
     assert json.loads(run(*bench, "--video=5x32x48").stdout)["tokens"] == 2 * 2 * 2 * 3
     assert "4n + 1 frames" in run(*bench, "--video=4x32x48", status=1).stderr
+
+
+def test_a_clip_past_the_limit_is_refused_before_it_is_read():
+    kit.write_clips("huge", kit.SIZES[:1])
+    size = 16 * 1024 * 2048 * 2048 * 2
+    latents = {"dtype": "BF16", "shape": [16, 1024, 2048, 2048], "data_offsets": [0, size]}
+    header = json.dumps({"latents": latents}).encode()
+    with open("huge/video-0", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    assert "at most 1048576 in all" in kit.train(data="huge", status=1).stderr

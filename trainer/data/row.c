@@ -353,10 +353,12 @@ static bool is_whole_table(json_t *row)
 {
     const char *name;
     json_t *column;
-    bool only_columns = json_object_size(row);
-    json_object_foreach (row, name, column)
-        only_columns &= json_is_object(column) || json_is_string(json_array_get(column, 0));
-    return only_columns || json_is_array(json_object_get(row, "data"));
+    bool only_columns = true, has_column = false;
+    json_object_foreach (row, name, column) {
+        only_columns &= json_is_object(column) || json_is_array(column);
+        has_column |= json_is_object(column) || json_is_string(json_array_get(column, 0));
+    }
+    return (only_columns && has_column) || json_is_array(json_object_get(row, "data"));
 }
 
 int row_encode(const struct row *row, struct chat *chat, const struct dataset_options *options,
@@ -370,7 +372,8 @@ int row_encode(const struct row *row, struct chat *chat, const struct dataset_op
     if (result < 0 && outcome.lost_string)
         error_write(error, "%s, and so reads as true: %s", outcome.error.text, error->text);
     else if (result < 0 && row->line == 1 && is_whole_table(value))
-        error_write(error, "%s. If this one object is your whole table, " ROW_ADVICE, error->text);
+        error_write(error, "%s. If this one object is your whole table, save it " ROW_ADVICE,
+                    error->text);
     json_decref(value);
     return result;
 }

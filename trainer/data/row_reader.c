@@ -8,7 +8,7 @@
 #include "trainer/data/json_fields.h"
 
 /* A row that lacks its end is explained from its first EXPLAINED_BYTES. */
-enum { READ_BYTES = 1 << 16, EXPLAINED_BYTES = 1 << 20 };
+enum { READ_BYTES = 1 << 16, EXPLAINED_BYTES = 1 << 20, SHOWN_BYTES = 30 };
 
 static const struct {
     const char *magic;
@@ -136,11 +136,23 @@ static int explain_endless(const struct row_reader *reader, struct row row, stru
     row.length = MIN(available(reader), EXPLAINED_BYTES);
     json_decref(row_parse(&row, &outcome));
     if (outcome.at_end && available(reader) >= ROW_MAX_BYTES)
-        error_write(&outcome.error, "the row is over the limit of %d MiB; " ROW_ADVICE,
+        error_write(&outcome.error, "the row is over the limit of %d MiB; save a table " ROW_ADVICE,
                     ROW_MAX_BYTES >> 20);
     else if (outcome.at_end && available(reader) > row.length)
         error_write(&outcome.error, "the row is not closed; was the file cut short?");
     return fail_here(reader, outcome.error.text, error);
+}
+
+static int explain_other(const struct row_reader *reader, struct error *error)
+{
+    int shown = 0;
+    while (shown < SHOWN_BYTES && unused(reader)[shown] >= ' ' && unused(reader)[shown] <= '~')
+        shown++;
+    error_write(error,
+                "a row should be a JSON object, which starts with {, but here is '%.*s'. Remove "
+                "any comment or heading, and save a table " ROW_ADVICE,
+                shown, unused(reader));
+    return fail_here(reader, error->text, error);
 }
 
 static int take_row(struct row_reader *reader, struct row *row, struct error *error)
@@ -169,10 +181,7 @@ int row_reader_next(struct row_reader *reader, struct row *row, struct error *er
         return reader->place == ROWS_ARRAY
                    ? fail_here(reader, "the array is not closed; was the file cut short?", error)
                    : 0;
-    if (!is_next(reader, "{"))
-        return fail_here(reader, "a row should be a JSON object, which starts with {; " ROW_ADVICE,
-                         error);
-    return take_row(reader, row, error);
+    return is_next(reader, "{") ? take_row(reader, row, error) : explain_other(reader, error);
 }
 
 void row_reader_free(struct row_reader *reader)

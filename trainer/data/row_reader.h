@@ -7,7 +7,7 @@
 
 enum { ROW_MAX_BYTES = 32 << 20 };
 
-#define ROW_ADVICE "save a table as JSON Lines, as with to_json(orient=\"records\", lines=True)"
+#define ROW_ADVICE "as JSON Lines, as with to_json(orient=\"records\", lines=True)"
 
 /* Set the first two and zero the rest. */
 struct row_reader {

@@ -84,8 +84,10 @@ int peft_parse_config(const json_t *config, struct lora *lora, struct error *err
         return -1;
     const json_t *rank = field_get(config, "r");
     lora->alpha = json_number_value(field_get(config, "lora_alpha"));
-    if (!value_is_index(rank, MAX_RANK + 1) || json_integer_value(rank) == 0 || lora->alpha <= 0)
-        return error_set(error, "r must be from 1 to %d, and lora_alpha above 0", MAX_RANK);
+    if (!value_is_index(rank, MAX_RANK + 1) || json_integer_value(rank) == 0 || lora->alpha <= 0 ||
+        lora->alpha > MAX_ALPHA)
+        return error_set(error, "r must be from 1 to %d, and lora_alpha above 0 and at most %d",
+                         MAX_RANK, MAX_ALPHA);
     lora->rank = (int)json_integer_value(rank);
     if (field_is_set(config, "use_rslora")) /* its scale is alpha / sqrt(r) */
         lora->alpha *= sqrt(lora->rank);

@@ -4,6 +4,7 @@
 
 #include "base/strv.h"
 #include "trainer/data/json_fields.h"
+#include "trainer/data/json_parse.h"
 #include "trainer/models/peft.h"
 #include "trainer/models/wan.h"
 
@@ -108,8 +109,9 @@ static int take_alpha(struct adapter_file *file, struct module module, double *a
     if (weights_take(&file->weights, tensor->name, 0, tensor->dims > 0, &stored, error) < 0)
         return -1;
     *alpha = element_get(stored.data, stored.type, 0);
-    return *alpha > 0 && isfinite(*alpha) ? 0
-                                          : error_set(error, "%s must be above 0", tensor->name);
+    if (*alpha > 0 && *alpha <= MAX_ALPHA)
+        return 0;
+    return error_set(error, "%s must be above 0 and at most %d", tensor->name, MAX_ALPHA);
 }
 
 /* diffusers keeps a LoraConfig in the metadata, with a prefix on its keys. finetrainers keeps one
@@ -120,7 +122,8 @@ static int read_metadata(const struct adapter_file *file, struct lora *lora, str
     const char *text = safetensors_metadata(file->weights.file, "lora_adapter_metadata"), *key;
     if (!text && !(text = safetensors_metadata(file->weights.file, "lora_config")))
         return 0;
-    json_t *stored = json_loads(text, 0, NULL), *config = json_object(), *value;
+    struct json_outcome outcome;
+    json_t *stored = json_parse(text, strlen(text), 0, &outcome), *config = json_object(), *value;
     json_object_foreach (stored, key, value)
         json_object_set(config, key + (text_starts_with(key, prefix) ? strlen(prefix) : 0), value);
     int result = peft_parse_config(config, lora, error);

@@ -102,7 +102,7 @@ enum checkpoint_verdict checkpoint_parse(struct checkpoint *checkpoint, struct e
     if (version != CHECKPOINT_VERSION) {
         error_write(error, "it has format version %u, and this ddtrain reads version %d", version,
                     CHECKPOINT_VERSION);
-        return CHECKPOINT_OTHER_VERSION;
+        return CHECKPOINT_FOREIGN;
     }
     size_t length = reader_limit(&reader, reader_u32(&reader), MAX_HEADER_BYTES);
     const char *text = reader_bytes(&reader, length);

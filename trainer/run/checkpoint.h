@@ -19,7 +19,7 @@ struct checkpoint {
     float *vectors[VECTOR_COUNT];
 };
 
-enum checkpoint_verdict { CHECKPOINT_SOUND, CHECKPOINT_DAMAGED, CHECKPOINT_OTHER_VERSION };
+enum checkpoint_verdict { CHECKPOINT_SOUND, CHECKPOINT_DAMAGED, CHECKPOINT_FOREIGN };
 
 /* Makes room for the records and vectors that the header implies, and takes over the header. */
 int checkpoint_create(struct checkpoint *checkpoint, json_t *header, struct error *error);

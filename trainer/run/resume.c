@@ -1,11 +1,13 @@
 #include "trainer/run/resume.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "trainer/data/model_folder.h"
 
-#define MAX_CHECKPOINT_BYTES ((size_t)1 << 40)
+/* Beyond this run's own size, so that most other runs' can be read and told apart by name. */
+#define SPARE_CHECKPOINT_BYTES ((size_t)1 << 30)
 
 struct offer {
     int64_t step, bytes;
@@ -31,20 +33,34 @@ static int check_same_run(const struct run *run, const struct checkpoint *checkp
                      out, change.text, out);
 }
 
+static size_t size_limit(const struct run *run)
+{
+    return SPARE_CHECKPOINT_BYTES + VECTOR_COUNT * adapter_bytes(run->model->adapter) +
+           (size_t)run->lr.steps * sizeof(struct record);
+}
+
 /* Leaves the checkpoint empty if the file is damaged. */
 static int try_file(const struct run *run, int64_t step, struct checkpoint *checkpoint,
                     struct error *error)
 {
     char *path = checkpoint_path(run->output.checkpoints, step);
     enum checkpoint_verdict verdict = CHECKPOINT_DAMAGED;
-    if (file_read(path, MAX_CHECKPOINT_BYTES, &checkpoint->file, error) == 0)
+    struct stat status;
+    if (stat(path, &status) == 0 && (size_t)status.st_size > size_limit(run)) {
+        error_write(
+            error,
+            "at %lld MiB it is far larger than this run's, so it is another run's or damaged",
+            (long long)status.st_size >> 20);
+        verdict = CHECKPOINT_FOREIGN;
+    } else if (file_read(path, size_limit(run), &checkpoint->file, error) == 0) {
         verdict = checkpoint_parse(checkpoint, error);
+    }
     int result = 0;
     if (verdict == CHECKPOINT_DAMAGED) {
         job_note(run->job, "passing over the damaged checkpoint %s on %s: %s", path,
                  run->job->place.host, error->text);
         checkpoint_free(checkpoint);
-    } else if (verdict == CHECKPOINT_OTHER_VERSION) {
+    } else if (verdict == CHECKPOINT_FOREIGN) {
         result = error_prefix(error, "cannot resume from %s", path);
     } else {
         result = check_same_run(run, checkpoint, error);
