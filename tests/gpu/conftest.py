@@ -8,6 +8,12 @@ from gpu.kit import SMALL, has_gpu
 from numerics.kit import BUILD, write_model, write_samples
 
 
+def pytest_runtest_logreport(report):
+    """Time on a GPU is scarce, and a run that is cut short never gets to its summary."""
+    if report.failed and has_gpu():
+        print(f"\n{report.nodeid}\n{report.longreprtext}\n{report.capstdout}", flush=True)
+
+
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

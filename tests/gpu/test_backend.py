@@ -107,7 +107,10 @@ def test_two_ranks_make_the_same_run_as_one_and_resume_from_one_disk(gpu):
 def ranks_that_say_their_pids(folder):
     """Each outlives its ddtrain, so that the launcher does not hurry to stop the other."""
     linger = '"$@" & echo "rank $RANK is $!"; wait $!; echo "rank $RANK ended with $?"; sleep 600'
-    job = Job(folder, *TWO_RANKS, "sh", "-c", linger, "sh", *command(steps=10**6))
+    # Were pytest killed, the job would stay on the GPU and spoil the timings that follow.
+    with_pytest = ["setpriv", "--pdeathsig=KILL"]
+    ranks = [*TWO_RANKS, "sh", "-c", linger, "sh", *command(steps=10**6)]
+    job = Job(folder, *ranks, before=with_pytest)
     return job, lambda: [int(job.wait_for(rf"rank {rank} is (\d+)\n")[0]) for rank in (0, 1)]
 
 
