@@ -44,5 +44,6 @@ int number_parse_duration_ms(const char *text, int64_t *duration_ms, struct erro
             return 0;
         }
     }
-    return error_set(error, "'%s' is not a duration such as 30, 1.5s, 10m or 2h", text);
+    return error_set(error, "'%s' is not a duration such as 30, 1.5s, 10m or 2h, of at most a year",
+                     text);
 }

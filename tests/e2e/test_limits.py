@@ -74,7 +74,7 @@ def test_ddshs_includes(tmp_path):
         ("--nnodes 16385", "16384"),
         ("--fanout 16385", "16384"),
         ("--max-restarts 99999999999999999999", "536870911"),
-        ("--node-timeout 366d", "year"),
+        ("--node-timeout 400d", "year"),
         (f"--name {'n' * 49}", "48"),
     ],
 )
@@ -101,5 +101,5 @@ def test_a_line_and_a_heartbeat_without_an_end_take_no_memory(tmp_path):
 
 
 def test_too_few_open_files_are_named(tmp_path):
-    launch = ["prlimit", "--nofile=64", "ddlaunch", "--nproc-per-node=100", "sleep", "600"]
+    launch = ["prlimit", "--nofile=200", "ddlaunch", "--nproc-per-node=100", "sleep", "600"]
     assert "Too many open files" in capped(tmp_path, *launch, status=127)

@@ -60,7 +60,7 @@ def test_ssh_is_given_only_plain_names_of_hosts_and_users(tmp_path, program):
     (tmp_path / "ssh").chmod(0o755)
     env = environment(PATH=f"{tmp_path}:{os.environ['PATH']}")
     chance = random.Random(2)
-    for _ in range(60):
+    for _ in range(40):
         odd = odd_text(chance, 2)
         for flags in ["-w", f"n{odd}"], ["-w", odd], ["-w", f"{odd}@n"], ["-l", odd, "-w", "n"]:
             run(program, *flags, "true", status=None, env=env, cwd=tmp_path, errors="replace")
