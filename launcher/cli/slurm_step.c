@@ -26,7 +26,7 @@ enum {
 int64_t slurm_variable(const char *name)
 {
     const char *value = getenv(name);
-    return value ? strtoll(value, NULL, 10) : 0;
+    return value ? (uint32_t)strtoll(value, NULL, 10) : 0; /* all have 32 bits in Slurm */
 }
 
 /* Under `srun --pty bash` the other tasks are idle shells. */

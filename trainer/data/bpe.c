@@ -153,15 +153,27 @@ static int load_vocabulary(struct bpe *bpe, json_t *vocabulary, struct error *er
     return 0;
 }
 
-static int32_t id_of_name(const json_t *vocabulary, const char *name)
+struct merge_reader {
+    const struct bpe *bpe;
+    const json_t *vocabulary;
+    int byte_of[ALPHABET_END];
+    struct buffer joined, bytes;
+};
+
+/* Our table stays in the processor's cache, as Jansson's does not, but has only what text can
+ * reach. */
+static int32_t id_of_name(struct merge_reader *reader, const char *name)
 {
-    const json_t *id = json_object_get(vocabulary, name);
+    struct buffer *bytes = &reader->bytes;
+    buffer_truncate(bytes, 0);
+    if (add_bytes_of_name(bytes, reader->byte_of, name))
+        return *word_slot(reader->bpe, buffer_text(bytes), bytes->length) - 1;
+    const json_t *id = json_object_get(reader->vocabulary, name);
     return id ? (int32_t)json_integer_value(id) : NONE;
 }
 
 /* An entry is ["a", "b"], or "a b" in older files. */
-static bool parse_merge(const json_t *entry, const json_t *vocabulary, struct buffer *joined,
-                        struct merge *merge)
+static bool parse_merge(struct merge_reader *reader, const json_t *entry, struct merge *merge)
 {
     bool is_pair = json_array_size(entry) == 2;
     const char *left = json_string_value(is_pair ? json_array_get(entry, 0) : entry);
@@ -171,12 +183,13 @@ static bool parse_merge(const json_t *entry, const json_t *vocabulary, struct bu
         return false;
     if (!is_pair)
         right = left_end + 1;
+    struct buffer *joined = &reader->joined;
     buffer_truncate(joined, 0);
     buffer_add(joined, left, (size_t)(left_end - left));
-    merge->left = id_of_name(vocabulary, joined->data);
-    merge->right = id_of_name(vocabulary, right);
+    merge->left = id_of_name(reader, joined->data);
+    merge->right = id_of_name(reader, right);
     buffer_add_text(joined, right);
-    merge->result = id_of_name(vocabulary, joined->data);
+    merge->result = id_of_name(reader, joined->data);
     return merge->left != NONE && merge->right != NONE && merge->result != NONE;
 }
 
@@ -187,16 +200,18 @@ static int load_merges(struct bpe *bpe, const json_t *merges, const json_t *voca
         return error_set(error, "model.merges is missing");
     bpe->merge_mask = table_mask(json_array_size(merges));
     bpe->merges = xcalloc(bpe->merge_mask + 1, sizeof *bpe->merges);
-    struct buffer joined = {0};
+    struct merge_reader reader = {.bpe = bpe, .vocabulary = vocabulary};
+    make_alphabet(reader.byte_of);
     int result = 0;
     for (size_t i = 0; i < json_array_size(merges) && result == 0; i++) {
         struct merge merge = {.rank = (uint32_t)i + 1};
-        if (parse_merge(json_array_get(merges, i), vocabulary, &joined, &merge))
+        if (parse_merge(&reader, json_array_get(merges, i), &merge))
             *merge_slot(bpe, merge.left, merge.right) = merge;
         else
             result = error_set(error, "model.merges[%zu] does not join two tokens into a third", i);
     }
-    buffer_free(&joined);
+    buffer_free(&reader.joined);
+    buffer_free(&reader.bytes);
     return result;
 }
 
