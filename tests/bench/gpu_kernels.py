@@ -1,6 +1,6 @@
 """Where one step's time goes on a GPU, by kernel, from Nsight Compute.
 
-    python tests/bench/gpu_kernels.py --shape llama-3-8b --layers 4 [more of ddtrain bench's options]
+    python tests/bench/gpu_kernels.py --shape llama-3-8b --layers 4 [OPTION of ddtrain bench...]
 
 Kernels run one at a time here, so the gaps between them are not counted. Products take cuBLASLt's
 first algorithm. The longest come last.
