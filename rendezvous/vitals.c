@@ -29,8 +29,10 @@ static void code_gpu(struct codec *codec, struct gpu_vitals *gpu)
                       &reading->used_mib};
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         codec_int(codec, numbers[i], VITALS_UNKNOWN, INT_MAX);
-    codec_bool(codec, &reading->is_lost);
-    codec_bool(codec, &reading->needs_reset);
+    uint8_t faults = reading->is_lost | reading->needs_reset << 1;
+    codec_fixed(codec, &faults, sizeof faults);
+    reading->is_lost = faults & 1;
+    reading->needs_reset = faults & 2;
     codec_text(codec, &gpu->model);
 }
 

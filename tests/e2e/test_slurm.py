@@ -170,13 +170,18 @@ def test_output_and_input_pass_through_srun_whole(slurm):
         ("--gres=gpu:2", TWO_BY_TWO),
         ("--gres=gpu:2 --ntasks-per-node=2 -K1", TWO_BY_TWO),
         ("--ntasks-per-node=2 --gpus-per-task=1", ["n1:0", "n1:1", "n2:0", "n2:1"]),
-        ("--ntasks-per-node=2 --gpus-per-task=1 --gpu-bind=none", TWO_BY_TWO),
     ],
 )
 def test_srun_ddlaunch_makes_one_job(slurm, flags, expected):
     result = slurm.run("srun", "-N2", "-wn[1-2]", *flags.split(), "ddlaunch", "sh", "-c", SHOW)
     assert ranks(result.stdout) == expected
     assert result.stderr == ""
+
+
+def test_tasks_that_are_not_bound_to_their_gpus_do_not_all_take_the_first(slurm):
+    launch = ["srun", "--gpu-bind=none", "ddlaunch", "sh", "-c", "echo place $LOCAL_RANK"]
+    result = salloc(slurm, "-N1 --ntasks-per-node=2 --gpus-per-task=1", *launch)
+    assert sorted(re.findall(r"place (\d)", result.stdout)) == ["0", "1"]
 
 
 def test_spare_tasks_lend_their_cpus_and_outlast_srun_wait(slurm):

@@ -60,7 +60,8 @@ static void set_stage(int slots)
     stage.faults = gpu_faults_create(&stage.scene, true);
     for (int i = 0; i < RANKS; i++) {
         stage.ranks[i] = (struct rank_vitals){.gpu = i % slots, .tells_waits = true};
-        stage.gpus[i] = (struct gpu_vitals){i % slots, "H100", {60, 99, 1900, 0, 0, 1000, false}};
+        stage.gpus[i] =
+            (struct gpu_vitals){i % slots, "H100", {60, 99, 1900, 0, 0, 1000, false, false}};
     }
 }
 
@@ -324,7 +325,7 @@ static void pass(int seconds)
 TEST(the_hot_gpu_is_named_at_once_among_its_own_model_only)
 {
     set_stage(SLOTS);
-    stage.gpus[6] = (struct gpu_vitals){2, "A40", {86, 99, 1700, 0, 0, 0, false}};
+    stage.gpus[6] = (struct gpu_vitals){2, "A40", {86, 99, 1700, 0, 0, 0, false, false}};
     pass(60);
     assert_int_equal(stage.warnings, 0);
     stage.gpus[6].model = "H100";
@@ -337,9 +338,10 @@ TEST(the_hot_gpu_is_named_at_once_among_its_own_model_only)
 TEST(clocks_and_throttling_count_only_when_they_last)
 {
     set_stage(SLOTS);
-    stage.gpus[0].reading = (struct gpu_reading){70, 99, 1200, THROTTLE_POWER_CAP, 0, 0, false};
-    stage.gpus[1].reading = (struct gpu_reading){35, 0, 345, 1, 0, 0, false};
-    stage.gpus[2].reading = (struct gpu_reading){-1, -1, -1, -1, -1, -1, false};
+    stage.gpus[0].reading =
+        (struct gpu_reading){70, 99, 1200, THROTTLE_POWER_CAP, 0, 0, false, false};
+    stage.gpus[1].reading = (struct gpu_reading){35, 0, 345, 1, 0, 0, false, false};
+    stage.gpus[2].reading = (struct gpu_reading){-1, -1, -1, -1, -1, -1, false, false};
     stage.gpus[3].reading.throttle = THROTTLE_POWER_BRAKE;
     pass(6);
     stage.gpus[3].reading.throttle = 0;
