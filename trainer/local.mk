@@ -83,9 +83,13 @@ trainer_cpu_ddlora_cpu_la_SOURCES = \
 	trainer/cpu/free_memory.c trainer/cpu/free_memory.h \
 	trainer/cpu/gloo_comm.cc trainer/cpu/gloo_comm.h \
 	trainer/cpu/linear.c trainer/cpu/linear.h \
+	trainer/cpu/matmul.c trainer/cpu/matmul.h \
+	trainer/cpu/operand.h \
+	trainer/cpu/pack.c trainer/cpu/pack.h \
 	trainer/cpu/product.c trainer/cpu/product.h \
 	trainer/cpu/quick.h \
-	trainer/cpu/rows.c trainer/cpu/rows.h
+	trainer/cpu/rows.c trainer/cpu/rows.h \
+	trainer/cpu/softmax.c trainer/cpu/softmax.h
 # Without the last two flags, loops that compare floats or take roots are not vectorised.
 trainer_cpu_ddlora_cpu_la_CFLAGS = $(AM_CFLAGS) -fopenmp -fno-math-errno -fno-trapping-math
 trainer_cpu_ddlora_cpu_la_LIBADD = trainer/ops/libops.la base/libbase.la -ldnnl -lgloo -lpthread

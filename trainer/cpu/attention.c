@@ -1,408 +1,394 @@
-/* Operands are copied into each thread's scratch and padded with zeros to whole units, so that
- * oneDNN sees few shapes. Scores lie as [key, query], so that the softmax's maximum and sum run
- * down the lanes of a vector and never across them. The statistics are each query's log-sum-exp, as
- * [head, row]. */
+/* A task is one key head of one segment. The query heads that share it are interleaved into one run
+ * of queries, so that a block of them spans few positions and the causal mask wastes little. Blocks
+ * and tiles are copied into the thread's scratch and padded with zeros, so that oneDNN sees few
+ * shapes. The statistics are each query's log-sum-exp, as [key head, row, head in the group]. */
 #include "trainer/cpu/attention.h"
 
 #include <omp.h>
+#include <stdlib.h>
 
+#include "trainer/cpu/pack.h"
 #include "trainer/cpu/quick.h"
-#include "trainer/cpu/rows.h"
+#include "trainer/cpu/softmax.h"
 
-enum { UNIT = 32, MAX_QUERIES = 128, MAX_KEYS = 256 };
+enum { KEY_UNIT = 32, QUERY_UNIT = 64, MAX_KEYS = 192, MAX_QUERIES = 256 };
+enum { TILE_SCORES = MAX_KEYS * MAX_QUERIES, MAX_PARTS = 8, FEW_QUERIES = 4096 };
 
 /* One thread's scratch. What is not `float` has the device's type. */
 struct scratch {
-    char *k, *v;                 /* [keys, head_size] */
-    float *dk, *dv;              /* the same */
-    char *q, *d_out;             /* [MAX_QUERIES, head_size] */
-    float *total;                /* the same: the output, or dq */
-    float *scores, *slopes;      /* [MAX_KEYS, MAX_QUERIES] */
-    char *shares, *share_slopes; /* the same */
+    char *k, *v;                /* [keys, head_size] */
+    float *dk, *dv;             /* the same */
+    char *q, *d_out, *packs[4]; /* [queries, head_size] */
+    float *across, *total;      /* the output or dq, as [head_size, queries] and transposed */
+    char *turned;               /* a tile of k or v, transposed */
+    struct tile tile;
     size_t bytes;
 };
 
-/* One head of one segment, and the block of its queries that is being worked on. */
+/* With the block of queries that is being worked on. */
 struct task {
     struct cpu *cpu;
     const struct attention *attention;
     struct scratch scratch;
     enum element_type type;
-    int size;
-    float scale;
-    int head, first_query, queries, first_key, keys;
-    int block, rows, height; /* the block's first query, its real rows, and those padded */
-    float top[MAX_QUERIES], sum[MAX_QUERIES];
+    int size, group, kv_head;
+    int first_row, queries, first_key, keys, shared_keys;
+    int part, parts;         /* it takes every `parts`th block */
+    int block_queries;       /* of a whole block */
+    int block, real, padded; /* the block's first query, and how many it has */
 };
 
-static void *carve(uintptr_t *next, size_t count)
+static void *carve(uintptr_t *next, size_t count, enum element_type type)
 {
     uintptr_t piece = *next;
-    *next += (count * sizeof(float) + 63) / 64 * 64;
+    *next += (count * element_bytes(type) + 63) / 64 * 64;
     return (void *)piece;
 }
 
-static struct scratch scratch_at(uintptr_t start, int longest, int size)
+static struct scratch scratch_at(uintptr_t start, enum element_type type, int longest, int size)
 {
-    size_t per_key = (size_t)round_up(longest, UNIT) * size, per_query = MAX_QUERIES * size;
+    size_t per_key = (size_t)round_up(longest, KEY_UNIT) * size;
+    size_t per_query = MAX_QUERIES * (size_t)round_up(size, STRIP_COLUMNS);
     uintptr_t next = start;
-    struct scratch scratch;
-    scratch.q = carve(&next, per_query);
-    scratch.d_out = carve(&next, per_query);
-    scratch.total = carve(&next, per_query);
-    scratch.scores = carve(&next, MAX_QUERIES * MAX_KEYS);
-    scratch.slopes = carve(&next, MAX_QUERIES * MAX_KEYS);
-    scratch.shares = carve(&next, MAX_QUERIES * MAX_KEYS);
-    scratch.share_slopes = carve(&next, MAX_QUERIES * MAX_KEYS);
-    scratch.k = carve(&next, per_key);
-    scratch.v = carve(&next, per_key);
-    scratch.dk = carve(&next, per_key);
-    scratch.dv = carve(&next, per_key);
-    scratch.bytes = next - start;
-    return scratch;
+    struct scratch own = {.tile = {.type = type, .factor = LOG2_E / sqrtf(size)}};
+    own.q = carve(&next, per_query, type);
+    own.d_out = carve(&next, per_query, type);
+    for (size_t i = 0; i < COUNT_OF(own.packs); i++)
+        own.packs[i] = carve(&next, per_query, type);
+    own.across = carve(&next, per_query, ELEMENT_F32);
+    own.total = carve(&next, per_query, ELEMENT_F32);
+    own.turned = carve(&next, per_query, type);
+    own.tile.scores = carve(&next, TILE_SCORES, ELEMENT_F32);
+    own.tile.slopes = carve(&next, TILE_SCORES, ELEMENT_F32);
+    own.tile.left_shares = carve(&next, TILE_SCORES, type);
+    own.tile.left_slopes = carve(&next, TILE_SCORES, type);
+    own.tile.right = carve(&next, TILE_SCORES, type);
+    own.k = carve(&next, per_key, type);
+    own.v = carve(&next, per_key, type);
+    own.dk = carve(&next, per_key, ELEMENT_F32);
+    own.dv = carve(&next, per_key, ELEMENT_F32);
+    own.bytes = next - start;
+    return own;
 }
 
-/* The threads' scratch, then dk and dv for each query head. */
 size_t cpu_attention_workspace(const struct cpu *cpu, const struct workload *workload)
 {
-    size_t per_head = (size_t)workload->rows * workload->heads * workload->head_size;
-    return cpu->threads * scratch_at(0, workload->longest, workload->head_size).bytes +
-           2 * per_head * element_bytes(cpu->device.type);
+    return cpu->threads *
+           scratch_at(0, cpu->device.type, workload->longest, workload->head_size).bytes;
 }
 
-static struct scratch scratch_of(const struct cpu *cpu, const struct attention *at, int thread)
+static struct scratch own_scratch(const struct cpu *cpu, int size)
 {
-    size_t bytes = scratch_at(0, at->keys.longest, at->head_size).bytes;
-    return scratch_at((uintptr_t)cpu->workspace + thread * bytes, at->keys.longest, at->head_size);
+    size_t bytes = scratch_at(0, cpu->device.type, cpu->longest, size).bytes;
+    return scratch_at((uintptr_t)cpu->workspace + omp_get_thread_num() * bytes, cpu->device.type,
+                      cpu->longest, size);
 }
 
-static void *head_row(const struct task *task, struct matrix matrix, int head, int row)
+/* Tasks are split where there are too few of them to keep the threads level. */
+static int count_parts(const struct cpu *cpu, const struct attention *at)
 {
-    const struct device *device = &task->cpu->device;
-    return row_at(device, matrix_columns(device, matrix, head * task->size, task->size), row);
+    int tasks = at->queries.count * at->kv_heads, parts = 1;
+    int blocks = at->queries.longest * (at->heads / at->kv_heads) / MAX_QUERIES;
+    while (parts < smaller(blocks, MAX_PARTS) &&
+           tasks * parts * 10 < round_up(tasks * parts, cpu->threads) * 9)
+        parts++;
+    return parts;
 }
 
-static void pack(const struct task *task, char *to, struct matrix from, int head, int first,
-                 int count)
+static void *head_at(const struct task *task, struct matrix matrix, int row, int head)
+{
+    size_t at = (size_t)row * matrix.stride + (size_t)head * task->size;
+    return (char *)matrix.data + at * element_bytes(task->type);
+}
+
+static void *key_at(const struct task *task, struct matrix matrix, int key)
+{
+    int row = key < task->shared_keys ? key : task->first_key + key - task->shared_keys;
+    return head_at(task, matrix, row, task->kv_head);
+}
+
+/* Of the block. */
+static void *query_at(const struct task *task, struct matrix matrix, int query)
+{
+    query += task->block;
+    return head_at(task, matrix, task->first_row + query / task->group,
+                   task->kv_head * task->group + query % task->group);
+}
+
+typedef void *locate_fn(const struct task *task, struct matrix matrix, int number);
+
+ELEMENT void copy_in(const struct task *task, char *to, locate_fn *at, struct matrix from, int real,
+                     int padded)
 {
     size_t bytes = task->size * element_bytes(task->type);
-    for (int row = 0; row < count; row++)
-        memcpy(to + row * bytes, head_row(task, from, head, first + row), bytes);
-    memset(to + count * bytes, 0, (round_up(count, UNIT) - count) * bytes);
+    for (int i = 0; i < real; i++)
+        memcpy(to + i * bytes, at(task, from, i), bytes);
+    memset(to + real * bytes, 0, (padded - real) * bytes);
 }
 
-static void unpack(const struct task *task, const float *from, struct matrix to, int first,
-                   int count)
+/* The first `added` rows are added to what is there. */
+ELEMENT void copy_out(enum element_type type, const struct task *task, const float *from,
+                      float factor, locate_fn *at, struct matrix to, int count, int added)
 {
-    for (int row = 0; row < count; row++)
-        cpu_convert(head_row(task, to, task->head, first + row), task->type,
-                    (struct host_array){from + (size_t)row * task->size, ELEMENT_F32}, task->size);
+    for (int row = 0, size = task->size; row < count; row++, from += size) {
+        void *target = at(task, to, row);
+        if (row < added)
+#pragma omp simd
+            for (int i = 0; i < size; i++)
+                computed_set(target, type, i, element_get(target, type, i) + from[i] * factor);
+        else
+#pragma omp simd
+            for (int i = 0; i < size; i++)
+                computed_set(target, type, i, from[i] * factor);
+    }
 }
 
-static void task_start(struct task *task, struct cpu *cpu, const struct attention *at, int number)
+static void task_start(struct task *task, struct cpu *cpu, const struct attention *at, int number,
+                       int parts)
 {
-    int segment = number / at->heads;
-    const int32_t *queries = at->queries.starts + segment, *keys = at->keys.starts + segment;
+    int segment = number / parts / at->kv_heads, group = at->heads / at->kv_heads;
+    const int32_t *rows = at->queries.starts + segment, *keys = at->keys.starts + segment;
+    int shared_keys = segment ? at->shared_keys : 0;
     *task = (struct task){.cpu = cpu,
                           .attention = at,
-                          .scratch = scratch_of(cpu, at, omp_get_thread_num()),
+                          .scratch = own_scratch(cpu, at->head_size),
                           .type = cpu->device.type,
                           .size = at->head_size,
-                          .scale = 1 / sqrtf(at->head_size),
-                          .head = number % at->heads,
-                          .first_query = queries[0],
-                          .queries = queries[1] - queries[0],
+                          .group = group,
+                          .kv_head = number / parts % at->kv_heads,
+                          .first_row = rows[0],
+                          .queries = (rows[1] - rows[0]) * group,
                           .first_key = keys[0],
-                          .keys = keys[1] - keys[0]};
-    int kv_head = task->head / (at->heads / at->kv_heads);
-    pack(task, task->scratch.k, at->k, kv_head, task->first_key, task->keys);
-    pack(task, task->scratch.v, at->v, kv_head, task->first_key, task->keys);
+                          .keys = shared_keys + keys[1] - keys[0],
+                          .shared_keys = shared_keys,
+                          .part = number % parts,
+                          .parts = parts};
+    /* Under the causal mask a large block computes many scores only to drop them. */
+    task->block_queries = at->causal && task->queries < FEW_QUERIES ? MAX_QUERIES / 2 : MAX_QUERIES;
+    int padded = round_up(task->keys, KEY_UNIT);
+    copy_in(task, task->scratch.k, key_at, at->k, task->keys, padded);
+    copy_in(task, task->scratch.v, key_at, at->v, task->keys, padded);
 }
 
 static bool next_block(struct task *task)
 {
-    /* Under the causal mask a tall block computes many scores only to drop them. */
-    int limit = task->attention->causal && task->queries <= 512 ? MAX_QUERIES / 2 : MAX_QUERIES;
-    task->block += task->rows;
-    task->rows = smaller(limit, task->queries - task->block);
-    task->height = round_up(task->rows, UNIT);
-    pack(task, task->scratch.q, task->attention->q, task->head, task->first_query + task->block,
-         task->rows);
-    return task->rows > 0;
+    task->block += (task->real ? task->parts : task->part) * task->block_queries;
+    task->real = smaller(task->block_queries, task->queries - task->block);
+    if (task->real <= 0)
+        return false;
+    task->padded = task->scratch.tile.queries = round_up(task->real, QUERY_UNIT);
+    copy_in(task, task->scratch.q, query_at, task->attention->q, task->real, task->padded);
+    return true;
 }
 
-static int keys_seen(const struct task *task, int row)
+/* Sizes the tile that starts at key `first`, if the block sees that far. */
+static bool next_tile(struct task *task, int first, int most_scores)
 {
-    int later_queries = task->queries - 1 - (task->block + row);
-    return task->keys - (task->attention->causal ? later_queries : 0);
+    int later_rows = (task->queries - task->block - task->real) / task->group;
+    int seen = task->keys - (task->attention->causal ? later_rows : 0);
+    task->scratch.tile.keys = smaller(smaller(most_scores / task->block_queries, MAX_KEYS),
+                                      round_up(seen, KEY_UNIT) - first);
+    return task->scratch.tile.keys > 0;
 }
 
-/* The number of keys in the tile that starts at key `first`; 0 or less after the last tile. */
-static int tile_width(const struct task *task, int first)
-{
-    return smaller(MAX_KEYS, round_up(keys_seen(task, task->rows - 1), UNIT) - first);
-}
-
-/* The first row of the block that sees a key. */
+/* The first query of the block that sees a key. */
 static int first_viewer(const struct task *task, int key)
 {
     if (task->attention->causal)
-        return key + 1 - keys_seen(task, 0);
-    return key < task->keys ? 0 : task->height;
+        return task->queries - (task->keys - key) * task->group - task->block;
+    return key < task->keys ? 0 : task->padded;
 }
 
 static struct operand key_tile(const struct task *task, const void *all, enum element_type type,
-                               int first, int width)
+                               int first)
 {
-    size_t skipped = (size_t)first * task->size * element_bytes(type);
-    return dense((const char *)all + skipped, type, width, task->size);
+    return operand_rows(dense(all, type, 0, task->size), first, task->scratch.tile.keys);
 }
 
-static struct operand per_query(const struct task *task, const void *data, enum element_type type)
+static struct operand per_score(const struct task *task, const void *data, enum element_type type)
 {
-    return dense(data, type, task->height, task->size);
+    return dense(data, type, task->scratch.tile.keys, task->padded);
+}
+
+static struct operand per_query(const struct task *task, const void *data)
+{
+    return dense(data, task->type, task->padded, task->size);
+}
+
+static struct operand as_right(struct operand plain, void *room)
+{
+    if (plain.type == ELEMENT_F32)
+        return plain;
+    struct operand right = packed(room, plain.rows, plain.columns);
+    pack(plain, right, 0);
+    return right;
+}
+
+VECTORISED static void find_scores(const struct task *task, struct operand q_right, int first)
+{
+    const struct tile *tile = &task->scratch.tile;
+    matmul(task->cpu->matmuls, key_tile(task, task->scratch.k, task->type, first), q_right,
+           per_score(task, tile->scores, ELEMENT_F32), MATMUL_SET);
+    for (int key = tile->keys - 1, blind; key >= 0; key--) {
+        if ((blind = smaller(first_viewer(task, first + key), task->padded)) <= 0)
+            break;
+        float *scores = tile->scores + key * task->padded;
+#pragma omp simd
+        for (int i = 0; i < blind; i++)
+            scores[i] = HIDDEN_SCORE;
+    }
+}
+
+/* across += (a tile of `all`)^T right */
+static void add_across(const struct task *task, const void *all, int first)
+{
+    const struct scratch *own = &task->scratch;
+    transpose(key_tile(task, all, task->type, first), own->turned);
+    matmul(task->cpu->matmuls, dense(own->turned, task->type, task->size, own->tile.keys),
+           tile_right(&own->tile), dense(own->across, ELEMENT_F32, task->size, task->padded),
+           first ? MATMUL_ADD : MATMUL_SET);
+}
+
+ELEMENT void scale_across(const struct task *task, const float *factors)
+{
+    for (int row = 0, count = task->padded; row < task->size; row++) {
+        float *across = task->scratch.across + row * count;
+#pragma omp simd
+        for (int i = 0; i < count; i++)
+            across[i] *= factors[i];
+    }
+}
+
+ELEMENT void write_across(const struct task *task, float factor, struct matrix to)
+{
+    const struct scratch *own = &task->scratch;
+    transpose(dense(own->across, ELEMENT_F32, task->size, task->padded), own->total);
+    BY_TYPE(copy_out, task->type, task, own->total, factor, query_at, to, task->real, 0);
 }
 
 static float *statistics_of(const struct task *task)
 {
-    return task->attention->statistics + (size_t)task->head * task->attention->q.rows +
-           task->first_query + task->block;
-}
-
-/* A mask of bits, where a condition would become a branch around the work that made the value. */
-ELEMENT float kept_if(bool condition, float value)
-{
-    return float_from_bits(float_to_bits(value) & -(uint32_t)condition);
-}
-
-ELEMENT void scale_total(struct task *task, int row, float factor)
-{
-    float *total = task->scratch.total + row * task->size;
-#pragma omp simd
-    for (int i = 0; i < task->size; i++)
-        total[i] *= factor;
-}
-
-ELEMENT void raise_tops(const struct task *task, int first, int width, float *top)
-{
-    int height = task->height;
-    for (int key = 0; key < width; key++) {
-        const float *scores = task->scratch.scores + key * height;
-        int viewer = first_viewer(task, first + key);
-#pragma omp simd
-        for (int row = 0; row < height; row++) {
-            float score = scores[row], best = top[row];
-            top[row] = ((row >= viewer) & (score > best)) ? score : best;
-        }
-    }
-}
-
-/* One step of the online softmax. */
-ELEMENT void soften(enum element_type type, struct task *task, int first, int width)
-{
-    int height = task->height;
-    float scale = task->scale, top[MAX_QUERIES], sum[MAX_QUERIES];
-    for (int row = 0; row < height; row++)
-        top[row] = first ? task->top[row] : -INFINITY;
-    raise_tops(task, first, width, top);
-    for (int row = 0; row < height; row++) {
-        bool risen = first && top[row] != task->top[row];
-        float fade = risen ? element_exp((task->top[row] - top[row]) * scale) : 1;
-        if (risen)
-            scale_total(task, row, fade);
-        sum[row] = first ? task->sum[row] * fade : 0;
-    }
-    for (int key = 0; key < width; key++) {
-        const float *scores = task->scratch.scores + key * height;
-        char *shares = task->scratch.shares + key * height * element_bytes(type);
-        int viewer = first_viewer(task, first + key);
-#pragma omp simd
-        for (int row = 0; row < height; row++) {
-            float share =
-                kept_if(row >= viewer, softmax_exp(type, (scores[row] - top[row]) * scale));
-            computed_set(shares, type, row, share);
-            sum[row] += share;
-        }
-    }
-    memcpy(task->top, top, height * sizeof *top);
-    memcpy(task->sum, sum, height * sizeof *sum);
-}
-
-VECTORISED static void soften_tile(struct task *task, int first, int width)
-{
-    BY_TYPE(soften, task->type, task, first, width);
+    size_t row = (size_t)task->kv_head * task->attention->q.rows + task->first_row;
+    return task->attention->statistics + row * task->group + task->block;
 }
 
 VECTORISED static void forward_block(struct task *task)
 {
-    struct products *products = task->cpu->products;
     const struct scratch *own = &task->scratch;
-    enum element_type type = task->type;
-    for (int first = 0, width; (width = tile_width(task, first)) > 0; first += width) {
-        product(products, key_tile(task, own->k, type, first, width),
-                transposed(per_query(task, own->q, type)),
-                dense(own->scores, ELEMENT_F32, width, task->height), PRODUCT_SET);
-        soften_tile(task, first, width);
-        product(products, transposed(dense(own->shares, type, width, task->height)),
-                key_tile(task, own->v, type, first, width),
-                per_query(task, own->total, ELEMENT_F32), first ? PRODUCT_ADD : PRODUCT_SET);
+    struct operand q = as_right(transposed(per_query(task, own->q)), own->packs[0]);
+    float top[MAX_QUERIES], sum[MAX_QUERIES] = {0}, factors[MAX_QUERIES];
+    for (int i = 0; i < task->padded; i++)
+        top[i] = HIDDEN_SCORE;
+    for (int first = 0; next_tile(task, first, TILE_SCORES); first += own->tile.keys) {
+        find_scores(task, q, first);
+        softmax_forward(&own->tile, top, sum, factors);
+        if (first)
+            scale_across(task, factors);
+        add_across(task, own->v, first);
     }
-    for (int row = 0; row < task->rows; row++) {
-        scale_total(task, row, 1 / task->sum[row]);
-        statistics_of(task)[row] = task->top[row] * task->scale + logf(task->sum[row]);
-    }
-    unpack(task, own->total, task->attention->out, task->first_query + task->block, task->rows);
+#pragma omp simd
+    for (int i = 0; i < task->padded; i++)
+        factors[i] = 1 / sum[i];
+    scale_across(task, factors);
+    write_across(task, 1, task->attention->out);
+    for (int i = 0; i < task->real; i++)
+        statistics_of(task)[i] = top[i] + log2f(sum[i]);
 }
 
 void cpu_attention_forward(struct device *device, const struct attention *attention)
 {
+    int parts = count_parts(cpu_of(device), attention);
+    int tasks = attention->queries.count * attention->kv_heads * parts;
 #pragma omp parallel
     {
         omp_set_num_threads(1);
-#pragma omp for schedule(dynamic)
-        for (int number = 0; number < attention->queries.count * attention->heads; number++) {
+#pragma omp for schedule(dynamic) nowait
+        for (int number = 0; number < tasks; number++) {
             struct task task;
-            task_start(&task, cpu_of(device), attention, number);
+            task_start(&task, cpu_of(device), attention, number, parts);
             while (next_block(&task))
                 forward_block(&task);
         }
     }
 }
 
-/* Leaves each query's log-sum in `top`, and in `sum` its d_out . out: its shares' mean slope. */
-ELEMENT void mean_slopes(enum element_type type, struct task *task)
+/* Each query's d_out . out: the mean slope of its shares. */
+ELEMENT void find_means(enum element_type type, const struct task *task, float *means)
 {
-    memset(task->top, 0, sizeof task->top);
-    memset(task->sum, 0, sizeof task->sum);
-    memcpy(task->top, statistics_of(task), task->rows * sizeof(float));
-    for (int row = 0; row < task->rows; row++) {
-        const char *d_out = task->scratch.d_out + row * task->size * element_bytes(type);
-        const void *out =
-            head_row(task, task->attention->out, task->head, task->first_query + task->block + row);
+    for (int query = 0, size = task->size; query < task->real; query++) {
+        const char *d_out = task->scratch.d_out + query * size * element_bytes(type);
+        const void *out = query_at(task, task->attention->out, query);
         float sum = 0;
 #pragma omp simd reduction(+ : sum)
-        for (int i = 0; i < task->size; i++)
+        for (int i = 0; i < size; i++)
             sum += element_get(d_out, type, i) * element_get(out, type, i);
-        task->sum[row] = sum;
+        means[query] = sum;
     }
 }
 
-VECTORISED static void mean_slopes_block(struct task *task)
+VECTORISED static void backward_block(struct task *task, struct matrix d_out, struct matrix dq)
 {
-    BY_TYPE(mean_slopes, task->type, task);
-}
-
-ELEMENT void differentiate(enum element_type type, struct task *task, int first, int width)
-{
-    int height = task->height;
-    float scale = task->scale;
-    const float *log_sums = task->top, *means = task->sum;
-    for (int key = 0; key < width; key++) {
-        const float *scores = task->scratch.scores + key * height;
-        const float *slopes = task->scratch.slopes + key * height;
-        char *shares = task->scratch.shares + key * height * element_bytes(type);
-        char *share_slopes = task->scratch.share_slopes + key * height * element_bytes(type);
-        int viewer = first_viewer(task, first + key);
-#pragma omp simd
-        for (int row = 0; row < height; row++) {
-            float share =
-                kept_if(row >= viewer, softmax_exp(type, scores[row] * scale - log_sums[row]));
-            computed_set(shares, type, row, share);
-            computed_set(share_slopes, type, row, share * (slopes[row] - means[row]) * scale);
-        }
-    }
-}
-
-VECTORISED static void differentiate_tile(struct task *task, int first, int width)
-{
-    BY_TYPE(differentiate, task->type, task, first, width);
-}
-
-static void backward_block(struct task *task, struct matrix d_out, struct matrix dq)
-{
-    struct products *products = task->cpu->products;
+    struct matmuls *matmuls = task->cpu->matmuls;
     const struct scratch *own = &task->scratch;
+    const struct tile *tile = &own->tile;
     enum element_type type = task->type;
-    pack(task, own->d_out, d_out, task->head, task->first_query + task->block, task->rows);
-    mean_slopes_block(task);
-    struct operand q = per_query(task, own->q, type), d_block = per_query(task, own->d_out, type);
-    for (int first = 0, width; (width = tile_width(task, first)) > 0; first += width) {
-        struct operand k = key_tile(task, own->k, type, first, width);
-        struct operand d_scores = dense(own->share_slopes, type, width, task->height);
-        product(products, k, transposed(q), dense(own->scores, ELEMENT_F32, width, task->height),
-                PRODUCT_SET);
-        product(products, key_tile(task, own->v, type, first, width), transposed(d_block),
-                dense(own->slopes, ELEMENT_F32, width, task->height), PRODUCT_SET);
-        differentiate_tile(task, first, width);
-        product(products, dense(own->shares, type, width, task->height), d_block,
-                key_tile(task, own->dv, ELEMENT_F32, first, width), PRODUCT_ADD);
-        product(products, d_scores, q, key_tile(task, own->dk, ELEMENT_F32, first, width),
-                PRODUCT_ADD);
-        product(products, transposed(d_scores), k, per_query(task, own->total, ELEMENT_F32),
-                first ? PRODUCT_ADD : PRODUCT_SET);
+    float log_sums[MAX_QUERIES] = {0}, means[MAX_QUERIES] = {0};
+    copy_in(task, own->d_out, query_at, d_out, task->real, task->padded);
+    memcpy(log_sums, statistics_of(task), task->real * sizeof *log_sums);
+    BY_TYPE(find_means, type, task, means);
+    struct operand q = as_right(per_query(task, own->q), own->packs[0]);
+    struct operand q_turned = as_right(transposed(per_query(task, own->q)), own->packs[1]);
+    struct operand d = as_right(per_query(task, own->d_out), own->packs[2]);
+    struct operand d_turned = as_right(transposed(per_query(task, own->d_out)), own->packs[3]);
+    for (int first = 0; next_tile(task, first, TILE_SCORES / 2); first += tile->keys) {
+        find_scores(task, q_turned, first);
+        matmul(matmuls, key_tile(task, own->v, type, first), d_turned,
+               per_score(task, tile->slopes, ELEMENT_F32), MATMUL_SET);
+        softmax_backward(tile, log_sums, means);
+        matmul(matmuls, per_score(task, tile->left_shares, type), d,
+               key_tile(task, own->dv, ELEMENT_F32, first), MATMUL_ADD);
+        matmul(matmuls, per_score(task, tile->left_slopes, type), q,
+               key_tile(task, own->dk, ELEMENT_F32, first), MATMUL_ADD);
+        add_across(task, own->k, first);
     }
-    unpack(task, own->total, dq, task->first_query + task->block, task->rows);
+    write_across(task, 1 / sqrtf(task->size), dq);
 }
 
-static void backward_task(struct task *task, struct matrix d_out, struct matrix dq,
-                          struct matrix dk, struct matrix dv)
+static void backward_task(struct task *task, struct matrix d_out, struct matrix dq)
 {
-    size_t bytes = (size_t)round_up(task->keys, UNIT) * task->size * sizeof(float);
+    size_t bytes = (size_t)round_up(task->keys, KEY_UNIT) * task->size * sizeof(float);
     memset(task->scratch.dk, 0, bytes);
     memset(task->scratch.dv, 0, bytes);
     while (next_block(task))
         backward_block(task, d_out, dq);
-    unpack(task, task->scratch.dk, dk, task->first_key, task->keys);
-    unpack(task, task->scratch.dv, dv, task->first_key, task->keys);
 }
 
-ELEMENT void sum_groups(enum element_type type, const struct attention *at, const char *from,
-                        char *to)
+/* After every earlier task's, since some of them have the same keys. */
+VECTORISED static void write_key_slopes(const struct task *task, struct matrix dk, struct matrix dv)
 {
-    int group = at->heads / at->kv_heads, size = at->head_size;
-    size_t bytes = size * element_bytes(type);
-    for (int kv_head = 0; kv_head < at->kv_heads; kv_head++, to += bytes) {
-        memcpy(to, from + kv_head * group * bytes, bytes);
-        for (int member = 1; member < group; member++) {
-            const char *next = from + (kv_head * group + member) * bytes;
-#pragma omp simd
-            for (int i = 0; i < size; i++)
-                element_set(to, type, i, element_get(to, type, i) + element_get(next, type, i));
-        }
-    }
-}
-
-VECTORISED static void sum_groups_row(enum element_type type, const struct attention *at,
-                                      const char *from, char *to)
-{
-    BY_TYPE(sum_groups, type, at, from, to);
+    const struct scratch *own = &task->scratch;
+    int added = task->part ? task->keys : task->shared_keys;
+    BY_TYPE(copy_out, task->type, task, own->dk, 1 / sqrtf(task->size), key_at, dk, task->keys,
+            added);
+    BY_TYPE(copy_out, task->type, task, own->dv, 1, key_at, dv, task->keys, added);
 }
 
 void cpu_attention_backward(struct device *device, const struct attention *attention,
                             struct matrix d_out, struct matrix dq, struct matrix dk,
                             struct matrix dv)
 {
-    struct cpu *cpu = cpu_of(device);
-    /* Each query head makes its own dk and dv, so threads share nothing and the order is fixed. */
-    int width = attention->heads * attention->head_size;
-    struct matrix both = {scratch_of(cpu, attention, cpu->threads).q, 2 * dk.rows, width, width};
-    struct matrix head_dk = matrix_rows(device, both, 0, dk.rows);
-    struct matrix head_dv = matrix_rows(device, both, dk.rows, dk.rows);
+    int parts = count_parts(cpu_of(device), attention);
+    int tasks = attention->queries.count * attention->kv_heads * parts;
 #pragma omp parallel
     {
         omp_set_num_threads(1);
-#pragma omp for schedule(dynamic)
-        for (int number = 0; number < attention->queries.count * attention->heads; number++) {
+#pragma omp for schedule(dynamic) ordered nowait
+        for (int number = 0; number < tasks; number++) {
             struct task task;
-            task_start(&task, cpu, attention, number);
-            backward_task(&task, d_out, dq, head_dk, head_dv);
-        }
-#pragma omp for
-        for (int row = 0; row < dk.rows; row++) {
-            sum_groups_row(device->type, attention, row_at(device, head_dk, row),
-                           row_at(device, dk, row));
-            sum_groups_row(device->type, attention, row_at(device, head_dv, row),
-                           row_at(device, dv, row));
+            task_start(&task, cpu_of(device), attention, number, parts);
+            backward_task(&task, d_out, dq);
+#pragma omp ordered
+            write_key_slopes(&task, dk, dv);
         }
     }
 }

@@ -8,13 +8,15 @@
 #include "trainer/cpu/free_memory.h"
 #include "trainer/cpu/gloo_comm.h"
 #include "trainer/cpu/linear.h"
+#include "trainer/cpu/product.h"
 #include "trainer/cpu/rows.h"
 #include "trainer/ops/host_memory.h"
 
 static void close_device(struct device *device)
 {
-    products_destroy(cpu_of(device)->products);
+    matmuls_destroy(cpu_of(device)->matmuls);
     host_release(device, cpu_of(device)->workspace);
+    host_release(device, cpu_of(device)->tiles);
     free(device);
 }
 
@@ -25,22 +27,24 @@ static struct device *open_device(const struct device_request *request, struct e
         return NULL;
     }
     struct cpu *cpu = xcalloc(1, sizeof *cpu);
-    bool bf16 = request->precision == PRECISION_BF16 && products_have_bf16();
+    bool bf16 = request->precision == PRECISION_BF16 && matmul_bf16_support() != BF16_NONE;
     int rows = request->threads <= 4 ? 512 : smaller(128 * request->threads, 4096);
     cpu->device = (struct device){.ops = &ddlora_backend,
                                   .type = bf16 ? ELEMENT_BF16 : ELEMENT_F32,
                                   .free_bytes = free_memory_bytes("") / request->local_ranks,
                                   .best_rows = rows,
-                                  .best_logit_rows = rows};
+                                  .best_logit_rows = rows,
+                                  .shares_keys = true};
     snprintf(cpu->device.name, sizeof cpu->device.name, "CPU (%d thread%s%s)", request->threads,
              request->threads == 1 ? "" : "s",
              request->precision == PRECISION_BF16 && !bf16 ? ", no bf16 instructions" : "");
     cpu->threads = request->threads;
     cpu->local_ranks = request->local_ranks;
+    cpu->packs = bf16 && matmul_bf16_support() == BF16_VECTORS;
     omp_set_dynamic(0);
     omp_set_num_threads(cpu->threads);
-    cpu->products = products_create(cpu->threads, error);
-    if (cpu->products)
+    cpu->matmuls = matmuls_create(cpu->threads, error);
+    if (cpu->matmuls && (cpu->tiles = host_allocate(&cpu->device, product_tile_bytes(cpu), error)))
         return &cpu->device;
     close_device(&cpu->device);
     return NULL;
@@ -50,7 +54,7 @@ static int download(struct device *device, void *host, const void *memory, size_
                     struct error *error)
 {
     memcpy(host, memory, bytes);
-    return products_check(cpu_of(device)->products, error);
+    return matmuls_check(cpu_of(device)->matmuls, error);
 }
 
 static size_t own_workspace_bytes(const struct cpu *cpu, const struct workload *workload)
@@ -62,18 +66,17 @@ static size_t own_workspace_bytes(const struct cpu *cpu, const struct workload *
 
 static size_t workspace_bytes(struct device *device, const struct workload *workload)
 {
-    /* oneDNN may sum a panel in f32, and it keeps code and packed operands for each thread. */
     const struct cpu *cpu = cpu_of(device);
     int widest = workload->widest > workload->vocabulary ? workload->widest : workload->vocabulary;
-    size_t panel = (size_t)workload->rows * smaller(widest, products_panel(cpu->threads));
-    return own_workspace_bytes(cpu, workload) + panel * sizeof(float) +
-           ((size_t)cpu->threads << 23);
+    return own_workspace_bytes(cpu, workload) + product_tile_bytes(cpu) +
+           product_hidden_bytes(cpu, workload->rows, widest);
 }
 
 static int reserve(struct device *device, const struct workload *workload, struct error *error)
 {
     struct cpu *cpu = cpu_of(device);
     host_release(device, cpu->workspace);
+    cpu->longest = workload->longest;
     cpu->workspace = host_allocate(device, own_workspace_bytes(cpu, workload), error);
     return cpu->workspace ? 0 : -1;
 }

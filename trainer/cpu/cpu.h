@@ -1,7 +1,7 @@
 /* What the files of the CPU backend share. Ops run at once, on OpenMP's threads. */
 #pragma once
 
-#include "trainer/cpu/product.h"
+#include "trainer/cpu/matmul.h"
 #include "trainer/ops/backend.h"
 
 /* One binary serves every x86-64: the loader picks the version for this processor. */
@@ -19,8 +19,11 @@
 struct cpu {
     struct device device;
     int threads, local_ranks;
-    struct products *products;
+    bool packs; /* whether right operands go to oneDNN as in pack.h */
+    struct matmuls *matmuls;
+    void *tiles; /* the products' scratch */
     char *workspace;
+    int longest; /* of the workload that it was reserved for */
 };
 
 static inline struct cpu *cpu_of(struct device *device)

@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 
+#include "trainer/cpu/product.h"
 #include "trainer/cpu/rows.h"
 #include "trainer/ops/host_memory.h"
 
@@ -141,10 +142,10 @@ struct mask {
 };
 
 ELEMENT void drop(enum element_type type, struct mask mask, int row, int count, const void *from,
-                  void *to, enum product_mode mode)
+                  void *to, enum matmul_mode mode)
 {
     uint64_t key = mask.row_keys[row];
-    if (mode == PRODUCT_SET)
+    if (mode == MATMUL_SET)
         memset(to, 0, count * element_bytes(type));
 #pragma omp simd
     for (int i = 0; i < count; i++) {
@@ -155,13 +156,13 @@ ELEMENT void drop(enum element_type type, struct mask mask, int row, int count, 
 }
 
 VECTORISED static void drop_row(enum element_type type, struct mask mask, int row, int count,
-                                const void *from, void *to, enum product_mode mode)
+                                const void *from, void *to, enum matmul_mode mode)
 {
     BY_TYPE(drop, type, mask, row, count, from, to, mode);
 }
 
 static void drop_matrix(const struct device *device, struct mask mask, struct matrix from,
-                        struct matrix to, enum product_mode mode)
+                        struct matrix to, enum matmul_mode mode)
 {
 #pragma omp parallel for if (worth_threads(from))
     for (int row = 0; row < from.rows; row++)
@@ -202,21 +203,21 @@ static struct operand band_input(struct device *device, struct band band, struct
 {
     if (!band.mask.row_keys)
         return whole(device, x);
-    drop_matrix(device, band.mask, x, scratch_like(device, x), PRODUCT_SET);
+    drop_matrix(device, band.mask, x, scratch_like(device, x), MATMUL_SET);
     return whole(device, scratch_like(device, x));
 }
 
 void cpu_linear_forward(struct device *device, struct linear *linear, struct matrix x,
                         const uint64_t *row_keys, struct matrix low, struct matrix y)
 {
-    struct products *products = cpu_of(device)->products;
+    struct cpu *cpu = cpu_of(device);
     const struct linear_spec *spec = &linear->spec;
     struct band bands[LINEAR_MAX_PARTS];
     int band_count = find_bands(spec, row_keys, bands);
     for (struct band *band = bands; band < bands + band_count; band++)
-        product(products, band_input(device, *band, x),
+        product(cpu, band_input(device, *band, x),
                 transposed(adapter_at(device, linear, band->a, band->rank, spec->inputs)),
-                columns(device, low, band->low, band->rank), PRODUCT_SET);
+                columns(device, low, band->low, band->rank), MATMUL_SET);
     if (band_count)
         scale_matrix(device, low, spec->scale);
 
@@ -226,12 +227,15 @@ void cpu_linear_forward(struct device *device, struct linear *linear, struct mat
         struct matrix out = matrix_columns(device, y, at.output, part->outputs);
         for (int row = 0; part->bias.data && row < y.rows; row++)
             cpu_convert(row_at(device, out, row), device->type, part->bias, part->outputs);
+        struct term terms[2];
+        int count = 0;
         if (part->adapted)
-            product(products, columns(device, low, at.low, spec->rank),
-                    transposed(adapter_at(device, linear, at.b, part->outputs, spec->rank)),
-                    whole(device, out), part->bias.data ? PRODUCT_ADD : PRODUCT_SET);
-        product(products, whole(device, x), transposed(weight_of(linear, p)), whole(device, out),
-                part->adapted || part->bias.data ? PRODUCT_ADD : PRODUCT_SET);
+            terms[count++] = (struct term){
+                columns(device, low, at.low, spec->rank),
+                transposed(adapter_at(device, linear, at.b, part->outputs, spec->rank))};
+        terms[count++] = (struct term){whole(device, x), transposed(weight_of(linear, p))};
+        product_sum(cpu, terms, count, whole(device, out),
+                    part->bias.data ? MATMUL_ADD : MATMUL_SET);
     }
 }
 
@@ -241,35 +245,44 @@ static void add_b_gradient(struct cpu *cpu, struct operand low, struct operand d
 {
     int rank = low.columns, outputs = d_out.columns;
     const float *sums = (const float *)cpu->workspace;
-    product(cpu->products, transposed(low), d_out, dense(sums, ELEMENT_F32, rank, outputs),
-            PRODUCT_SET);
+    product(cpu, transposed(low), d_out, dense(sums, ELEMENT_F32, rank, outputs), MATMUL_SET);
 #pragma omp parallel for if (outputs * rank >= 1 << 15)
     for (int output = 0; output < outputs; output++)
         for (int r = 0; r < rank; r++)
             gradient[(size_t)output * rank + r] += sums[(size_t)r * outputs + output];
 }
 
-/* Writes the adapters' part of dx. */
-static void adapter_slopes(struct device *device, struct linear *linear, const uint64_t *row_keys,
-                           struct matrix d_low, struct matrix dx)
+static void find_dx(struct device *device, struct linear *linear, struct matrix dy,
+                    const uint64_t *row_keys, struct matrix d_low, struct matrix dx)
 {
-    struct products *products = cpu_of(device)->products;
+    const struct linear_spec *spec = &linear->spec;
     struct band bands[LINEAR_MAX_PARTS];
-    int band_count = find_bands(&linear->spec, row_keys, bands);
+    struct term terms[1 + LINEAR_MAX_PARTS];
+    int band_count = find_bands(spec, row_keys, bands), count = 0;
+    enum matmul_mode mode = MATMUL_SET;
     for (struct band *band = bands; band < bands + band_count; band++) {
-        struct matrix slopes = band->mask.row_keys ? scratch_like(device, dx) : dx;
-        product(products, columns(device, d_low, band->low, band->rank),
-                adapter_at(device, linear, band->a, band->rank, dx.columns), whole(device, slopes),
-                PRODUCT_SET);
-        if (band->mask.row_keys)
-            drop_matrix(device, band->mask, slopes, dx, band == bands ? PRODUCT_SET : PRODUCT_ADD);
+        struct term term = {columns(device, d_low, band->low, band->rank),
+                            adapter_at(device, linear, band->a, band->rank, dx.columns)};
+        if (band->mask.row_keys) {
+            struct matrix slopes = scratch_like(device, dx);
+            product_sum(cpu_of(device), &term, 1, whole(device, slopes), MATMUL_SET);
+            drop_matrix(device, band->mask, slopes, dx, mode);
+            mode = MATMUL_ADD;
+        } else {
+            terms[count++] = term;
+        }
     }
+    for (int p = 0; p < spec->part_count; p++)
+        terms[count++] =
+            (struct term){columns(device, dy, linear_place(spec, p).output, spec->parts[p].outputs),
+                          weight_of(linear, p)};
+    product_sum(cpu_of(device), terms, count, whole(device, dx), mode);
 }
 
 void cpu_linear_backward(struct device *device, struct linear *linear, struct matrix dy,
                          const uint64_t *row_keys, struct matrix low, struct matrix dx)
 {
-    struct products *products = cpu_of(device)->products;
+    struct cpu *cpu = cpu_of(device);
     const struct linear_spec *spec = &linear->spec;
     for (int p = 0; p < spec->part_count; p++) {
         if (!spec->parts[p].adapted)
@@ -279,17 +292,13 @@ void cpu_linear_backward(struct device *device, struct linear *linear, struct ma
         struct operand d_out = columns(device, dy, at.output, outputs);
         struct operand mine = columns(device, low, at.low, spec->rank);
         add_b_gradient(cpu_of(device), mine, d_out, spec->gradients + at.b);
-        product(products, d_out, adapter_at(device, linear, at.b, outputs, spec->rank), mine,
-                PRODUCT_SET);
+        product(cpu, d_out, adapter_at(device, linear, at.b, outputs, spec->rank), mine,
+                MATMUL_SET);
     }
     if (low.data)
         scale_matrix(device, low, spec->scale);
-    if (!dx.data)
-        return;
-    adapter_slopes(device, linear, row_keys, low, dx);
-    for (int p = 0; p < spec->part_count; p++)
-        product(products, columns(device, dy, linear_place(spec, p).output, spec->parts[p].outputs),
-                weight_of(linear, p), whole(device, dx), p || low.data ? PRODUCT_ADD : PRODUCT_SET);
+    if (dx.data)
+        find_dx(device, linear, dy, row_keys, low, dx);
 }
 
 void cpu_linear_backward_a(struct device *device, struct linear *linear, struct matrix x,
@@ -299,10 +308,10 @@ void cpu_linear_backward_a(struct device *device, struct linear *linear, struct 
     struct band bands[LINEAR_MAX_PARTS];
     int band_count = find_bands(spec, row_keys, bands);
     for (struct band *band = bands; band < bands + band_count; band++)
-        product(cpu_of(device)->products, transposed(columns(device, d_low, band->low, band->rank)),
+        product(cpu_of(device), transposed(columns(device, d_low, band->low, band->rank)),
                 band_input(device, *band, x),
                 dense(spec->gradients + band->a, ELEMENT_F32, band->rank, spec->inputs),
-                PRODUCT_ADD);
+                MATMUL_ADD);
 }
 
 void cpu_embed(struct device *device, struct linear *table, const int32_t *ids, struct matrix out)

@@ -1,298 +1,261 @@
+/* oneDNN does all the multiplying. With AVX-512's bf16 it is handed tiles that are already packed
+ * and in the cache: left to itself, it spends a fifth of a step on copies, and can neither take a
+ * view of some columns nor join several terms in one pass over the result. */
 #include "trainer/cpu/product.h"
 
-#include <dnnl.h>
-#include <dnnl_debug.h>
 #include <omp.h>
-#include <stdatomic.h>
-#include <stdlib.h>
 
-/* Row counts vary without end, so each thread keeps the most recently used shapes only. */
-enum { CACHE_SETS = 64, CACHE_WAYS = 8 };
-/* Adapters and attention heads are narrow. */
-enum { MAX_NARROW = 128, PANEL_COLUMNS = 2048 };
+#include "trainer/cpu/pack.h"
+#include "trainer/cpu/quick.h"
 
-struct shape {
-    struct layout {
-        int type, rows, columns, row_step, column_step;
-    } operands[3];
-    int mode, threads;
+enum { PANEL_COLUMNS = 2048 };
+/* A thread makes a block of the result, a slice of the depth at a time. Within the slice it packs a
+ * panel of columns, which fills half a second-level cache, and runs each tile of rows past it. The
+ * kernel takes six rows at once. */
+enum { BLOCK_ROWS = 1152, BLOCK_COLUMNS = 2048, MAX_DEPTH = 2304, MAX_TOKEN_DEPTH = 512 };
+enum { PACKED_ELEMENTS = 264 << 10, MAX_PACKED_COLUMNS = 1024, TILE_ROWS = 96, ROW_UNIT = 6 };
+
+struct scratch {
+    uint16_t left[BLOCK_ROWS * MAX_DEPTH], right[PACKED_ELEMENTS];
+    float sums[BLOCK_ROWS * BLOCK_COLUMNS];
 };
 
-enum { ARGUMENT_COUNT = 4, SCRATCH_ARGUMENT = 3 };
-
-struct kernel {
-    struct shape shape;
-    dnnl_primitive_t primitive; /* NULL in an empty entry */
-    dnnl_exec_arg_t arguments[ARGUMENT_COUNT];
-    size_t scratch_bytes;
-    uint64_t last_use;
+struct span {
+    int first, count;
 };
 
-struct worker {
-    dnnl_stream_t stream;
-    void *scratch;
-    size_t scratch_bytes;
-    uint64_t uses;
-    struct kernel cache[CACHE_SETS][CACHE_WAYS];
+/* One thread's part of a product. The terms lie end to end along the depth, each padded to even. */
+struct block {
+    struct matmuls *matmuls;
+    struct scratch *scratch;
+    const struct term *terms;
+    int term_count;
+    struct operand c;
+    enum matmul_mode mode;
+    struct span rows, columns, depth;
+    int whole_depth;
 };
 
-struct products {
-    dnnl_engine_t engine;
-    _Atomic dnnl_status_t failure;
-    int threads;
-    struct worker *workers;
-};
-
-static bool has_instructions(unsigned wanted)
+static int term_depth(const struct term *term)
 {
-    return (dnnl_get_effective_cpu_isa() & wanted) == wanted;
+    return round_up(term->a.columns, 2);
 }
 
-/* oneDNN 3 made memory descriptors opaque, and dropped operation descriptors. */
-#if DNNL_VERSION_MAJOR >= 3
-static dnnl_status_t describe_matmul(dnnl_primitive_desc_t *out, dnnl_engine_t engine,
-                                     dnnl_memory_desc_t layouts[3], dnnl_primitive_attr_t attr)
+/* The part of a term in the block's depth, and in `*at` where it goes there. */
+static struct term term_slice(const struct block *block, int number, int *at)
 {
-    dnnl_status_t status = dnnl_matmul_primitive_desc_create(out, engine, layouts[0], layouts[1],
-                                                             NULL, layouts[2], attr);
-    for (int i = 0; i < 3; i++)
-        dnnl_memory_desc_destroy(layouts[i]);
-    return status;
-}
-#define describe_layout dnnl_memory_desc_create_with_strides
-#define append_sum(ops) dnnl_post_ops_append_sum(ops, 1, 0, dnnl_data_type_undef)
-#else
-/* On large weights, version 2's first choice loses up to a third for some row counts, and compiles
- * code for each. Its "gemm" is steady. With AMX the first choice is much the faster. */
-static bool prefers_gemm(const dnnl_memory_desc_t layouts[3])
-{
-    return layouts[0].dims[0] > 1 && layouts[1].dims[0] > MAX_NARROW &&
-           layouts[1].dims[1] > MAX_NARROW && !has_instructions(dnnl_cpu_isa_avx512_core_amx);
+    int start = -block->depth.first;
+    for (int t = 0; t < number; t++)
+        start += term_depth(&block->terms[t]);
+    struct term term = block->terms[number];
+    int skipped = start < 0 ? smaller(-start, term.a.columns) : 0;
+    int count = smaller(term.a.columns - skipped, block->depth.count - start - skipped);
+    *at = start + skipped;
+    return (struct term){operand_columns(term.a, skipped, count),
+                         operand_rows(term.b, skipped, count)};
 }
 
-static bool is_gemm(const_dnnl_primitive_desc_t description)
+static void copy_rows(struct operand from, struct operand to)
 {
-    const char *name = "";
-    dnnl_primitive_desc_query(description, dnnl_query_impl_info_str, 0, &name);
-    return strstr(name, "gemm:") == name;
-}
-
-static dnnl_status_t describe_matmul(dnnl_primitive_desc_t *out, dnnl_engine_t engine,
-                                     dnnl_memory_desc_t layouts[3], dnnl_primitive_attr_t attr)
-{
-    dnnl_matmul_desc_t matmul;
-    dnnl_primitive_desc_iterator_t choices = NULL;
-    dnnl_status_t status =
-        dnnl_matmul_desc_init(&matmul, &layouts[0], &layouts[1], NULL, &layouts[2]);
-    if (!status && prefers_gemm(layouts))
-        status = dnnl_primitive_desc_iterator_create(&choices, &matmul, attr, engine, NULL);
-    for (bool more = choices; more; more = !dnnl_primitive_desc_iterator_next(choices)) {
-        *out = dnnl_primitive_desc_iterator_fetch(choices);
-        if (is_gemm(*out))
-            break;
-        dnnl_primitive_desc_destroy(*out);
-        *out = NULL;
+    for (int row = 0; row < from.rows; row++) {
+        const uint16_t *source = operand_at(from, row, 0);
+        uint16_t *target = operand_at(to, row, 0);
+        if (from.column_step == 1)
+            memcpy(target, source, from.columns * sizeof *target);
+        else
+            for (int i = 0; i < from.columns; i++)
+                target[i] = source[(size_t)i * from.column_step];
+        if (from.columns % 2)
+            target[from.columns] = 0;
     }
-    dnnl_primitive_desc_iterator_destroy(choices);
-    return status || *out ? status : dnnl_primitive_desc_create(out, &matmul, attr, engine, NULL);
 }
-#define describe_layout dnnl_memory_desc_init_by_strides
-#define append_sum(ops) dnnl_post_ops_append_sum(ops, 1)
-#endif
 
-static dnnl_status_t describe_with(dnnl_primitive_desc_t *out, dnnl_engine_t engine,
-                                   const struct shape *shape, dnnl_primitive_attr_t attr)
+static void fill_left(const struct block *block, int first_row, int rows, struct operand left)
 {
-    dnnl_memory_desc_t layouts[3];
-    for (int i = 0; i < 3; i++) {
-        const struct layout *of = &shape->operands[i];
-        dnnl_status_t status = describe_layout(&layouts[i], 2, (dnnl_dims_t){of->rows, of->columns},
-                                               of->type == ELEMENT_BF16 ? dnnl_bf16 : dnnl_f32,
-                                               (dnnl_dims_t){of->row_step, of->column_step});
-        if (status)
-            return status;
+    int used = smaller(left.columns, block->whole_depth - block->depth.first);
+    for (int t = 0, at; t < block->term_count; t++) {
+        struct operand a = term_slice(block, t, &at).a;
+        if (a.columns > 0)
+            copy_rows(operand_rows(a, first_row, rows), operand_columns(left, at, a.columns));
     }
-    return describe_matmul(out, engine, layouts, attr);
+    for (int row = 0; used < left.columns && row < rows; row++)
+        memset(operand_at(left, row, used), 0, (left.columns - used) * sizeof(uint16_t));
+    memset(operand_at(left, rows, 0), 0, (left.rows - rows) * left.columns * sizeof(uint16_t));
 }
 
-static dnnl_status_t describe(dnnl_primitive_desc_t *out, dnnl_engine_t engine,
-                              const struct shape *shape)
+static void fill_right(const struct block *block, int first_column, struct operand right)
 {
-    dnnl_primitive_attr_t attr = NULL;
-    dnnl_post_ops_t after = NULL;
-    dnnl_status_t status = dnnl_primitive_attr_create(&attr);
-    status = status ? status : dnnl_post_ops_create(&after);
-    if (!status && shape->mode == PRODUCT_ADD)
-        status = append_sum(after);
-    status = status ? status : dnnl_primitive_attr_set_post_ops(attr, after);
-    /* Otherwise every cached kernel would hold scratch memory of its own. */
-    if (!status)
-        status = dnnl_primitive_attr_set_scratchpad_mode(attr, dnnl_scratchpad_mode_user);
-    status = status ? status : describe_with(out, engine, shape, attr);
-    dnnl_post_ops_destroy(after);
-    dnnl_primitive_attr_destroy(attr);
-    return status;
-}
-
-static void kernel_clear(struct kernel *kernel)
-{
-    dnnl_primitive_destroy(kernel->primitive);
-    for (int i = 0; i < ARGUMENT_COUNT; i++)
-        dnnl_memory_destroy(kernel->arguments[i].memory);
-    *kernel = (struct kernel){0};
-}
-
-static dnnl_status_t kernel_make(struct kernel *kernel, dnnl_engine_t engine,
-                                 const struct shape *shape)
-{
-    static const int roles[ARGUMENT_COUNT] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
-                                              DNNL_ARG_SCRATCHPAD};
-    kernel_clear(kernel);
-    kernel->shape = *shape;
-    dnnl_primitive_desc_t description = NULL;
-    dnnl_status_t status = describe(&description, engine, shape);
-    for (int i = 0; !status && i < ARGUMENT_COUNT; i++) {
-        __auto_type layout =
-            dnnl_primitive_desc_query_md(description, dnnl_query_exec_arg_md, roles[i]);
-        kernel->arguments[i].arg = roles[i];
-        status = dnnl_memory_create(&kernel->arguments[i].memory, layout, engine, DNNL_MEMORY_NONE);
-        if (i == SCRATCH_ARGUMENT)
-            kernel->scratch_bytes = dnnl_memory_desc_get_size(layout);
+    static const uint16_t zeros[MAX_PACKED_COLUMNS];
+    int used = smaller(right.rows, block->whole_depth - block->depth.first);
+    for (int t = 0, at; t < block->term_count; t++) {
+        struct operand b = term_slice(block, t, &at).b;
+        if (b.rows > 0)
+            pack(operand_columns(b, first_column, right.columns), right, at);
     }
-    status = status ? status : dnnl_primitive_create(&kernel->primitive, description);
-    dnnl_primitive_desc_destroy(description);
-    return status;
+    pack((struct operand){zeros, ELEMENT_BF16, right.rows - used, right.columns, 0, 1}, right,
+         used);
 }
 
-/* The entry that holds this shape, or else the one to replace. */
-static struct kernel *kernel_slot(struct worker *worker, const struct shape *shape)
+ELEMENT void store(enum element_type type, struct operand sums, struct operand c, bool add)
 {
-    uint64_t key = shape->mode;
-    for (int i = 0; i < 3; i++)
-        key = random_at(key + shape->operands[i].rows, shape->operands[i].row_step);
-    struct kernel *set = worker->cache[key % CACHE_SETS], *oldest = set;
-    for (struct kernel *kernel = set; kernel < set + CACHE_WAYS; kernel++) {
-        if (memcmp(&kernel->shape, shape, sizeof *shape) == 0)
-            return kernel;
-        if (kernel->last_use < oldest->last_use)
-            oldest = kernel;
+    for (int row = 0; row < c.rows; row++) {
+        const float *from = operand_at(sums, row, 0);
+        void *to = operand_at(c, row, 0);
+        if (add)
+#pragma omp simd
+            for (int i = 0; i < c.columns; i++)
+                computed_set(to, type, i, element_get(to, type, i) + from[i]);
+        else
+#pragma omp simd
+            for (int i = 0; i < c.columns; i++)
+                computed_set(to, type, i, from[i]);
     }
-    return oldest;
 }
 
-static dnnl_status_t grow_scratch(struct worker *worker, size_t bytes)
+VECTORISED static void store_tile(struct operand sums, struct operand c, enum matmul_mode mode)
 {
-    if (bytes <= worker->scratch_bytes)
-        return dnnl_success;
-    free(worker->scratch);
-    worker->scratch_bytes = 0;
-    worker->scratch = NULL;
-    if (posix_memalign(&worker->scratch, 4096, bytes) != 0)
-        return dnnl_out_of_memory;
-    worker->scratch_bytes = bytes;
-    return dnnl_success;
+    BY_TYPE(store, c.type, sums, c, mode == MATMUL_ADD);
 }
 
-static dnnl_status_t run(struct products *products, const struct shape *shape,
-                         const struct operand operands[3])
+/* Tiles have few heights, since oneDNN compiles a kernel for each. The usual ranks are among them.
+ */
+static int tile_rows(const struct block *block, int left)
 {
-    struct worker *worker = &products->workers[omp_get_thread_num() % products->threads];
-    struct kernel *kernel = kernel_slot(worker, shape);
-    dnnl_status_t status = dnnl_success;
-    if (memcmp(&kernel->shape, shape, sizeof *shape) != 0)
-        status = kernel_make(kernel, products->engine, shape);
-    kernel->last_use = ++worker->uses;
-    status = status ? status : grow_scratch(worker, kernel->scratch_bytes);
-    for (int i = 0; !status && i < ARGUMENT_COUNT; i++) {
-        void *data = i == SCRATCH_ARGUMENT ? worker->scratch : (void *)operands[i].data;
-        status = dnnl_memory_set_data_handle(kernel->arguments[i].memory, data);
+    if (block->c.rows <= TILE_ROWS && left % 16 == 0)
+        return left;
+    int rows = TILE_ROWS;
+    while (rows > round_up(left, ROW_UNIT))
+        rows /= 2;
+    return rows;
+}
+
+static void multiply_panel(const struct block *block, struct span panel)
+{
+    int depth = block->depth.count;
+    bool is_first = block->depth.first == 0;
+    bool is_last = block->depth.first + depth >= block->whole_depth;
+    size_t before_panel = (size_t)panel.first * round_up(block->rows.count, TILE_ROWS);
+    struct operand right = packed(block->scratch->right, depth, panel.count);
+    fill_right(block, block->columns.first + panel.first, right);
+    for (int row = 0, height; row < block->rows.count; row += height) {
+        height = tile_rows(block, block->rows.count - row);
+        int rows = smaller(height, block->rows.count - row), first_row = block->rows.first + row;
+        /* What is not needed again reuses one place, which stays in the cache. */
+        size_t left_at = panel.count < block->columns.count ? (size_t)row * depth : 0;
+        size_t sums_at = is_first && is_last ? 0 : before_panel + (size_t)row * panel.count;
+        struct operand left = dense(block->scratch->left + left_at, ELEMENT_BF16, height, depth);
+        struct operand sums =
+            dense(block->scratch->sums + sums_at, ELEMENT_F32, height, panel.count);
+        if (panel.first == 0)
+            fill_left(block, first_row, rows, left);
+        matmul(block->matmuls, left, right, sums, is_first ? MATMUL_SET : MATMUL_ADD);
+        if (is_last)
+            store_tile(sums,
+                       operand_columns(operand_rows(block->c, first_row, rows),
+                                       block->columns.first + panel.first, panel.count),
+                       block->mode);
     }
-    if (status)
-        return status;
-    status = dnnl_primitive_execute(kernel->primitive, worker->stream, ARGUMENT_COUNT,
-                                    kernel->arguments);
-    return status ? status : dnnl_stream_wait(worker->stream);
 }
 
-static void multiply(struct products *products, struct operand a, struct operand b,
-                     struct operand c, enum product_mode mode)
+/* The size of equal pieces of at most `limit`, a multiple of the unit as the limit is. */
+static int piece_size(int whole, int limit, int unit)
 {
-    if (products->failure)
-        return;
-    const struct operand operands[3] = {a, b, c};
-    struct shape shape = {.mode = mode, .threads = omp_get_max_threads()};
-    for (int i = 0; i < 3; i++) {
-        struct operand of = operands[i];
-        shape.operands[i] =
-            (struct layout){of.type, of.rows, of.columns, of.row_step, of.column_step};
+    int pieces = (whole + limit - 1) / limit;
+    return round_up((whole + pieces - 1) / pieces, unit);
+}
+
+static void multiply_block(struct block *block)
+{
+    /* A sum over tokens has another depth each time: keep to a few. */
+    bool over_tokens = block->terms[0].a.column_step != 1;
+    int unit = over_tokens ? 64 : 16;
+    int depth = piece_size(block->whole_depth, over_tokens ? MAX_TOKEN_DEPTH : MAX_DEPTH, unit);
+    int room = smaller(PACKED_ELEMENTS / depth, MAX_PACKED_COLUMNS) / STRIP_COLUMNS * STRIP_COLUMNS;
+    int width = piece_size(block->columns.count, room, STRIP_COLUMNS);
+    for (int first = 0; first < block->whole_depth; first += depth) {
+        block->depth =
+            (struct span){first, smaller(depth, round_up(block->whole_depth - first, unit))};
+        for (int column = 0; column < block->columns.count; column += width)
+            multiply_panel(block,
+                           (struct span){column, smaller(width, block->columns.count - column)});
     }
-    dnnl_status_t status = run(products, &shape, operands);
-    if (status)
-        products->failure = status;
 }
 
-static struct operand panel_of(struct operand whole, int first, int count)
+/* Rows and columns for each block, such that the threads finish soonest. Packing a column costs as
+ * much as 32 rows of it do, and copying a row as much as 8 columns. */
+static void cut(struct operand c, int threads, int *rows, int *columns)
 {
-    whole.data =
-        (const char *)whole.data + (size_t)first * whole.column_step * element_bytes(whole.type);
-    whole.columns = count;
-    return whole;
+    int64_t best = INT64_MAX;
+    for (int across = 1; across <= threads; across++) {
+        int down = threads / across;
+        int height = round_up((c.rows + down - 1) / down, ROW_UNIT);
+        int width = round_up((c.columns + across - 1) / across, 32);
+        int64_t cost = (int64_t)(height + 32) * (width + 8);
+        if (cost < best) {
+            best = cost;
+            *rows = height;
+            *columns = width;
+        }
+    }
 }
 
-int products_panel(int threads)
+static void sum_by_tiles(struct cpu *cpu, const struct term *terms, int count, struct operand c,
+                         enum matmul_mode mode)
 {
-    return PANEL_COLUMNS * threads;
+    int depth = 0, rows = c.rows, columns = c.columns;
+    for (int t = 0; t < count; t++)
+        depth += term_depth(&terms[t]);
+    cut(c, cpu->threads, &rows, &columns);
+    rows = piece_size(rows, BLOCK_ROWS, ROW_UNIT);
+    columns = piece_size(columns, BLOCK_COLUMNS, columns > BLOCK_COLUMNS ? 64 : 32);
+#pragma omp parallel
+    {
+        omp_set_num_threads(1);
+        struct block block = {.matmuls = cpu->matmuls,
+                              .scratch = (struct scratch *)cpu->tiles + omp_get_thread_num(),
+                              .terms = terms,
+                              .term_count = count,
+                              .c = c,
+                              .mode = mode,
+                              .whole_depth = depth};
+#pragma omp for collapse(2) schedule(dynamic) nowait
+        for (int row = 0; row < c.rows; row += rows) {
+            for (int column = 0; column < c.columns; column += columns) {
+                block.rows = (struct span){row, smaller(rows, c.rows - row)};
+                block.columns = (struct span){column, smaller(columns, c.columns - column)};
+                multiply_block(&block);
+            }
+        }
+    }
 }
 
-void product(struct products *products, struct operand a, struct operand b, struct operand c,
-             enum product_mode mode)
+/* A wide result is made a panel at a time, since oneDNN may hold all of it in f32. */
+static void sum_by_panels(struct cpu *cpu, const struct term *terms, int count, struct operand c,
+                          enum matmul_mode mode)
 {
-    int panel = a.rows > 1 ? products_panel(omp_get_max_threads()) : c.columns;
+    int panel = c.rows > 1 ? PANEL_COLUMNS * cpu->threads : c.columns;
     for (int first = 0; first < c.columns; first += panel) {
-        int count = c.columns - first < panel ? c.columns - first : panel;
-        multiply(products, a, panel_of(b, first, count), panel_of(c, first, count), mode);
+        int width = smaller(panel, c.columns - first);
+        for (int t = 0; t < count; t++)
+            matmul(cpu->matmuls, terms[t].a, operand_columns(terms[t].b, first, width),
+                   operand_columns(c, first, width), t ? MATMUL_ADD : mode);
     }
 }
 
-int products_check(const struct products *products, struct error *error)
+void product_sum(struct cpu *cpu, const struct term *terms, int count, struct operand c,
+                 enum matmul_mode mode)
 {
-    dnnl_status_t failure = products->failure;
-    return failure ? error_set(error, "oneDNN failed: %s", dnnl_status2str(failure)) : 0;
+    (cpu->packs && c.rows > 1 ? sum_by_tiles : sum_by_panels)(cpu, terms, count, c, mode);
 }
 
-bool products_have_bf16(void)
+size_t product_hidden_bytes(const struct cpu *cpu, int rows, int columns)
 {
-    return has_instructions(dnnl_cpu_isa_avx512_core_bf16);
+    size_t panel = (size_t)rows * smaller(columns, PANEL_COLUMNS * cpu->threads) * sizeof(float);
+    /* It keeps code and packed operands for each thread. */
+    return (cpu->packs ? 0 : panel) + ((size_t)cpu->threads << 23);
 }
 
-struct products *products_create(int threads, struct error *error)
+size_t product_tile_bytes(const struct cpu *cpu)
 {
-    struct products *products = xcalloc(1, sizeof *products);
-    products->threads = threads;
-    products->workers = xcalloc(threads, sizeof *products->workers);
-    dnnl_status_t status = dnnl_engine_create(&products->engine, dnnl_cpu, 0);
-    for (int i = 0; !status && i < threads; i++)
-        status = dnnl_stream_create(&products->workers[i].stream, products->engine,
-                                    dnnl_stream_default_flags);
-    products->failure = status;
-    if (products_check(products, error) == 0)
-        return products;
-    products_destroy(products);
-    return NULL;
-}
-
-void products_destroy(struct products *products)
-{
-    if (!products)
-        return;
-    for (int i = 0; i < products->threads; i++) {
-        struct worker *worker = &products->workers[i];
-        for (int entry = 0; entry < CACHE_SETS * CACHE_WAYS; entry++)
-            kernel_clear(&worker->cache[entry / CACHE_WAYS][entry % CACHE_WAYS]);
-        dnnl_stream_destroy(worker->stream);
-        free(worker->scratch);
-    }
-    dnnl_engine_destroy(products->engine);
-    free(products->workers);
-    free(products);
+    return cpu->packs ? cpu->threads * sizeof(struct scratch) : 0;
 }

@@ -212,13 +212,13 @@ ELEMENT float cross_entropy(enum element_type type, int count, void *logits, int
         top = element_get(logits, type, i) > top ? element_get(logits, type, i) : top;
 #pragma omp simd reduction(+ : sum)
     for (int i = 0; i < count; i++)
-        sum += softmax_exp(type, element_get(logits, type, i) - top);
+        sum += quick_exp2(type, (element_get(logits, type, i) - top) * LOG2_E);
     float log_sum = top + logf(sum), loss = log_sum - element_get(logits, type, target);
     if (backward) {
 #pragma omp simd
         for (int i = 0; i < count; i++)
             computed_set(logits, type, i,
-                         softmax_exp(type, element_get(logits, type, i) - log_sum));
+                         quick_exp2(type, (element_get(logits, type, i) - log_sum) * LOG2_E));
         computed_set(logits, type, target, expm1f(-loss));
     }
     return loss;

@@ -34,6 +34,7 @@ struct device {
     size_t free_bytes;      /* what this rank may plan to use */
     int best_rows;          /* a micro-batch of more tokens is no faster */
     int best_logit_rows;    /* the same for one chunk of the loss */
+    bool shares_keys;       /* whether attention takes `shared_keys` */
 };
 
 /* Activations, row-major. `stride` counts elements; models make it a multiple of 8, and start a
@@ -98,6 +99,9 @@ struct attention {
      * more keys than queries under this mask: one segment, forward only. */
     bool causal;
     struct segments queries, keys;
+    /* So many of the first segment's keys also stand before those of every other segment, and count
+     * towards the workload's `longest` there. */
+    int shared_keys;
     struct matrix q, k, v; /* [rows, heads or kv_heads * head_size]; often views of one matrix */
     struct matrix out;
     float *statistics; /* [query rows * heads], in the backend's own layout: forward to backward */

@@ -44,7 +44,8 @@ static struct device *open_device(UNUSED const struct device_request *request,
                               .type = ELEMENT_F32,
                               .free_bytes = SIZE_MAX,
                               .best_rows = 1024,
-                              .best_logit_rows = 1024};
+                              .best_logit_rows = 1024,
+                              .shares_keys = true};
     return device;
 }
 
@@ -257,9 +258,15 @@ static void rope(UNUSED struct device *device, struct matrix heads, int head_siz
 
 /* One head of one query row, and the key rows that it sees. */
 struct query {
-    int row, column, kv_column, first_key, end_key;
+    int row, column, kv_column, first_key, end_key, shared_keys;
     double log_sum;
 };
+
+/* The key after this one; after -1, the first. */
+static int next_key(struct query query, int key)
+{
+    return key + 1 == query.shared_keys ? query.first_key : key + 1;
+}
 
 static double score(const struct attention *at, struct query query, int key)
 {
@@ -279,11 +286,12 @@ static struct query query_at(const struct attention *at, int row, int head)
                           .kv_column = head / (at->heads / at->kv_heads) * at->head_size,
                           .first_key = at->keys.starts[segment],
                           .end_key =
-                              at->keys.starts[segment + 1] - (at->causal ? later_queries : 0)};
+                              at->keys.starts[segment + 1] - (at->causal ? later_queries : 0),
+                          .shared_keys = segment ? at->shared_keys : 0};
     double top = -INFINITY, sum = 0;
-    for (int key = query.first_key; key < query.end_key; key++)
+    for (int key = next_key(query, -1); key < query.end_key; key = next_key(query, key))
         top = fmax(top, score(at, query, key));
-    for (int key = query.first_key; key < query.end_key; key++)
+    for (int key = next_key(query, -1); key < query.end_key; key = next_key(query, key))
         sum += exp(score(at, query, key) - top);
     query.log_sum = top + log(sum);
     return query;
@@ -295,7 +303,7 @@ static void attention_forward(UNUSED struct device *device, const struct attenti
     for (int row = 0; row < at->q.rows; row++) {
         for (int head = 0; head < at->heads; head++) {
             struct query query = query_at(at, row, head);
-            for (int key = query.first_key; key < query.end_key; key++)
+            for (int key = next_key(query, -1); key < query.end_key; key = next_key(query, key))
                 add_scaled(row_of(at->out, row) + query.column,
                            exp(score(at, query, key) - query.log_sum),
                            row_of(at->v, key) + query.kv_column, at->head_size);
@@ -317,7 +325,7 @@ static void attention_backward(UNUSED struct device *device, const struct attent
             int mine = query.column, kv = query.kv_column;
             const float *d_head = row_of(d_out, row) + mine;
             double mean_slope = dot(d_head, row_of(at->out, row) + mine, size);
-            for (int key = query.first_key; key < query.end_key; key++) {
+            for (int key = next_key(query, -1); key < query.end_key; key = next_key(query, key)) {
                 double share = exp(score(at, query, key) - query.log_sum);
                 double slope = dot(d_head, row_of(at->v, key) + kv, size);
                 double d_score = share * (slope - mean_slope) / sqrt(size);
