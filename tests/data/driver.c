@@ -185,7 +185,7 @@ static json_t *pack(struct dataset *dataset, const json_t *request)
     int64_t *samples = xcalloc((size_t)(total / stride + 1), sizeof *samples);
     for (int64_t sample = 0; sample < total; sample += stride)
         samples[count++] = sample;
-    struct packer *packer = packer_create(dataset, number_or(request, "max_tokens", 1));
+    struct packer *packer = packer_create(dataset, number_or(request, "max_tokens", 1), true);
     struct batch_size size = packer_start(packer, samples, count);
     json_t *batches = json_array();
     struct micro_batch batch;

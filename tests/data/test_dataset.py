@@ -320,6 +320,18 @@ def test_every_sample_is_packed_once_and_tightly(load, max_tokens):
     assert sorted(seen) == [*range(len(rows))]
 
 
+def test_an_unlabelled_start_that_all_samples_have_is_packed_once(load):
+    rows = [[7, 8, 9, *rest] for rest in ([1, 2, 3, 4], [5, 2, 3], [1, 2])]
+    samples = [{"input_ids": row, "labels": [-100] * 4 + row[4:]} for row in rows]
+    (batch,) = load(samples, max_tokens=12)["batches"]
+    assert batch["tokens"] == [7, 8, 9, 1, 2, 3, 4, 5, 2, 3, 1, 2]
+    assert batch["positions"] == [*range(7), 3, 4, 5, 3, 4]
+    assert batch["offsets"] == [0, 7, 10, 12]
+
+    samples[1]["labels"][2] = 9
+    assert load(samples, max_tokens=99)["batches"][0]["offsets"] == [0, 7, 12, 16]
+
+
 def test_the_example_data_is_clean(driver, smol):
     answer = driver("data", model=smol, path=SOURCE / "examples/ddlaunch.jsonl")
     assert answer["notes"] == []

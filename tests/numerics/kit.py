@@ -97,14 +97,16 @@ def write_model(folder, seed=0, stored=np.float32, shards=1, **changes):
     return folder
 
 
-def write_samples(path, count, seed=0, longest=40):
-    """Counting sequences, which can be learned. The first third of each is a prompt."""
+def write_samples(path, count, seed=0, longest=40, start=()):
+    """Counting sequences, which can be learned. The first third of each is a prompt,
+    and `start` stands before it."""
     random = np.random.RandomState(seed)
     rows = []
     for _ in range(count):
         length, first = random.randint(4, longest + 1), random.randint(VOCABULARY)
         ids = [int(first + at) % VOCABULARY for at in range(length)]
-        rows.append({"input_ids": ids, "labels": [-100] * (length // 3) + ids[length // 3 :]})
+        labels = [-100] * (len(start) + length // 3) + ids[length // 3 :]
+        rows.append({"input_ids": [*start, *ids], "labels": labels})
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows
 

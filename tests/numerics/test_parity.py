@@ -122,6 +122,17 @@ def test_bf16_is_close_to_pefts_f32_with_or_without_bf16_instructions(instructio
     np.testing.assert_allclose(kit.column("grad_norm"), norms, rtol=5e-2)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-5), ("bf16", 5e-3)])
+def test_samples_that_share_a_system_prompt_train_as_in_peft(dtype, tolerance):
+    Path("model/model.safetensors").unlink()
+    kit.write_model(Path("model"), **ODD, num_attention_heads=5)
+    rows = kit.write_samples(Path("data.jsonl"), 9, longest=120, start=[3, 1, 4, 1, 5] * 29)
+    losses, norms = train_with_peft(new_adapter("start", r=3), rows)
+    train_ours(rows, dtype=dtype, threads=3)
+    np.testing.assert_allclose(kit.column("loss"), losses, rtol=tolerance)
+    np.testing.assert_allclose(kit.column("grad_norm"), norms, rtol=10 * tolerance)
+
+
 def test_peft_loads_the_adapter_and_finds_the_same_held_out_loss():
     rows = kit.write_samples(Path("held.jsonl"), 7, seed=1)
     kit.train(eval_data="held.jsonl", steps=30, dropout=0.1, alpha=20.5, targets="attention,gate")

@@ -43,8 +43,8 @@ void random_llama_pack(struct random_llama *self, const int *lengths, int count,
             labelled += predicts;
         }
     }
-    self->batch =
-        (struct micro_batch){rows, labelled, count, tokens, positions, targets, offsets, samples};
+    self->batch = (struct micro_batch){rows,    labelled, count,   tokens, positions,
+                                       targets, offsets,  samples, 0};
 }
 
 void random_llama_close(struct random_llama *self)

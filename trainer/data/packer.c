@@ -1,6 +1,7 @@
 #include "trainer/data/packer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct entry {
     int64_t sample;
@@ -10,13 +11,16 @@ struct entry {
 struct packer {
     struct dataset *dataset;
     int32_t max_tokens;
+    bool share_starts;
+    int32_t shared;        /* tokens that all waiting samples start with; -1 until that is known */
     struct entry *waiting; /* longest first */
     int32_t waiting_count;
     int32_t *tokens, *positions, *targets, *offsets;
     int64_t *samples;
+    int32_t *read_tokens, *read_targets; /* one whole sample */
 };
 
-struct packer *packer_create(struct dataset *dataset, int32_t max_tokens)
+struct packer *packer_create(struct dataset *dataset, int32_t max_tokens, bool share_starts)
 {
     struct packer *packer = xcalloc(1, sizeof *packer);
     int32_t longest = dataset_summary(dataset)->longest;
@@ -24,11 +28,14 @@ struct packer *packer_create(struct dataset *dataset, int32_t max_tokens)
     *packer = (struct packer){
         .dataset = dataset,
         .max_tokens = max_tokens,
+        .share_starts = share_starts,
         .tokens = xcalloc(capacity, sizeof *packer->tokens),
         .positions = xcalloc(capacity, sizeof *packer->positions),
         .targets = xcalloc(capacity, sizeof *packer->targets),
         .offsets = xcalloc(capacity + 1, sizeof *packer->offsets),
         .samples = xcalloc(capacity, sizeof *packer->samples),
+        .read_tokens = xcalloc(longest, sizeof *packer->read_tokens),
+        .read_targets = xcalloc(longest, sizeof *packer->read_targets),
     };
     return packer;
 }
@@ -43,6 +50,8 @@ void packer_destroy(struct packer *packer)
     free(packer->targets);
     free(packer->offsets);
     free(packer->samples);
+    free(packer->read_tokens);
+    free(packer->read_targets);
     free(packer);
 }
 
@@ -67,19 +76,45 @@ struct batch_size packer_start(struct packer *packer, const int64_t *samples, in
     }
     qsort(packer->waiting, (size_t)count, sizeof *packer->waiting, longest_first);
     packer->waiting_count = count;
+    packer->shared = packer->share_starts && count > 1 ? -1 : 0;
     return total;
+}
+
+static int read_sample(struct packer *packer, struct entry entry, struct error *error)
+{
+    return dataset_read(packer->dataset, entry.sample, packer->read_tokens, packer->read_targets,
+                        error);
+}
+
+/* Every sample has a target, so none is shared whole. */
+static int find_shared(struct packer *packer, struct error *error)
+{
+    int32_t shared = packer->waiting[0].size.tokens;
+    for (int32_t i = 0; i < packer->waiting_count && shared > 0; i++) {
+        if (read_sample(packer, packer->waiting[i], error) < 0)
+            return -1;
+        if (i == 0)
+            memcpy(packer->tokens, packer->read_tokens, shared * sizeof *packer->tokens);
+        int32_t same = 0;
+        while (same < shared && packer->read_targets[same] == NO_TARGET &&
+               packer->read_tokens[same] == packer->tokens[same])
+            same++;
+        shared = same;
+    }
+    packer->shared = shared;
+    return 0;
 }
 
 static int append(struct packer *packer, struct entry entry, struct micro_batch *batch,
                   struct error *error)
 {
-    int32_t start = batch->token_count;
-    if (dataset_read(packer->dataset, entry.sample, packer->tokens + start, packer->targets + start,
-                     error) < 0)
+    if (read_sample(packer, entry, error) < 0)
         return -1;
-    for (int32_t i = 0; i < entry.size.tokens; i++)
-        packer->positions[start + i] = i;
-    batch->token_count += entry.size.tokens;
+    for (int32_t i = batch->sample_count ? batch->shared : 0; i < entry.size.tokens; i++) {
+        packer->tokens[batch->token_count] = packer->read_tokens[i];
+        packer->targets[batch->token_count] = packer->read_targets[i];
+        packer->positions[batch->token_count++] = i;
+    }
     batch->target_count += entry.size.targets;
     packer->samples[batch->sample_count++] = entry.sample;
     packer->offsets[batch->sample_count] = batch->token_count;
@@ -88,17 +123,20 @@ static int append(struct packer *packer, struct entry entry, struct micro_batch 
 
 int packer_next(struct packer *packer, struct micro_batch *batch, struct error *error)
 {
+    if (packer->shared < 0 && find_shared(packer, error) < 0)
+        return -1;
     *batch = (struct micro_batch){
         .tokens = packer->tokens,
         .positions = packer->positions,
         .targets = packer->targets,
         .offsets = packer->offsets,
         .samples = packer->samples,
+        .shared = packer->shared,
     };
     int32_t left = 0;
     for (int32_t i = 0; i < packer->waiting_count; i++) {
         struct entry entry = packer->waiting[i];
-        if (i > 0 && entry.size.tokens > packer->max_tokens - batch->token_count)
+        if (i > 0 && entry.size.tokens - batch->shared > packer->max_tokens - batch->token_count)
             packer->waiting[left++] = entry;
         else if (append(packer, entry, batch, error) < 0)
             return -1;

@@ -9,10 +9,12 @@ struct micro_batch {
     int32_t target_count;
     int32_t sample_count;
     const int32_t *tokens;    /* [token_count] */
-    const int32_t *positions; /* [token_count], from 0 in each sample */
+    const int32_t *positions; /* [token_count], counted within each sample */
     const int32_t *targets;   /* [token_count], the token to predict there, or NO_TARGET */
     const int32_t *offsets;   /* [sample_count + 1], where each sample starts */
     const int64_t *samples;   /* [sample_count], their numbers in the data set */
+    int32_t shared; /* so many of the first sample's tokens start all the others, and are left out
+                       there */
 };
 
 struct batch_size {
@@ -22,8 +24,9 @@ struct batch_size {
 
 struct packer;
 
-/* A micro-batch holds at most `max_tokens`, or else one longer sample alone. */
-struct packer *packer_create(struct dataset *dataset, int32_t max_tokens);
+/* A micro-batch holds at most `max_tokens`, or else one longer sample alone. With `share_starts`,
+ * an unlabelled start that all its samples have, such as a system prompt, is in it once. */
+struct packer *packer_create(struct dataset *dataset, int32_t max_tokens, bool share_starts);
 void packer_destroy(struct packer *packer);
 
 /* The share may be empty. */

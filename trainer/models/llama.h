@@ -29,9 +29,9 @@ struct llama_layer {
 /* One micro-batch, as uploaded. */
 struct llama_inputs {
     int32_t *tokens, *positions, *starts, *key_starts;
-    int32_t *picks, *targets; /* the labelled rows, and what they predict */
+    int32_t *picks, *targets; /* the rows that need logits, and what they predict */
     int32_t *places;          /* for each row, its number among those, or -1 */
-    uint64_t *row_keys;
+    uint64_t *row_keys, *picked_keys;
 };
 
 struct llama {

@@ -152,8 +152,10 @@ static size_t working_bytes(const void *model, const struct plan *plan)
 static int load(struct model *model, const struct plan *plan, struct error *error)
 {
     struct llama_model *self = (struct llama_model *)model;
+    /* Under dropout, the same tokens give other activations in each sample. */
+    bool share_starts = self->llama.device->shares_keys && self->llama.adapter.lora.dropout == 0;
     for (struct llama_samples *samples = self->samples; samples; samples = samples->next)
-        samples->packer = packer_create(samples->dataset, plan->pack_rows);
+        samples->packer = packer_create(samples->dataset, plan->pack_rows, share_starts);
     return llama_load(&self->llama, plan, error);
 }
 

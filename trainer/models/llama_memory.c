@@ -65,6 +65,7 @@ static void cut_inputs(struct llama_inputs *inputs, struct block *block, const s
     inputs->targets = block_array(block, plan->rows, sizeof(int32_t));
     inputs->places = block_array(block, plan->rows, sizeof(int32_t));
     inputs->row_keys = block_array(block, plan->rows, sizeof(uint64_t));
+    inputs->picked_keys = block_array(block, plan->rows, sizeof(uint64_t));
 }
 
 /* Returns the size. */

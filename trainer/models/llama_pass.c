@@ -1,5 +1,6 @@
 /* The forward and backward passes of a Llama. Only the results of products are kept between the
- * two: each norm and SwiGLU makes its output again while it goes backward. */
+ * two: each norm and SwiGLU makes its output again while it goes backward. After the last
+ * attention, only the rows that need logits go on. */
 #include <stdlib.h>
 
 #include "trainer/models/llama.h"
@@ -12,7 +13,9 @@ struct flow {
     int rows;
     int past; /* tokens in the cache */
     struct segments queries, keys;
+    int shared_keys;
     const uint64_t *row_keys;
+    int picked; /* rows that need logits */
 };
 
 static const struct matrix nothing;
@@ -95,6 +98,7 @@ static struct attention attention_of(const struct flow *flow, const struct llama
                               .causal = true,
                               .queries = flow->queries,
                               .keys = flow->keys,
+                              .shared_keys = flow->shared_keys,
                               .q = parts.q,
                               .k = parts.k,
                               .v = parts.v,
@@ -116,19 +120,62 @@ static void attend(const struct flow *flow, const struct llama_layer *layer)
     flow->ops->attention_forward(device, &attention);
 }
 
+static bool is_last(const struct flow *flow, const struct llama_layer *layer)
+{
+    return layer == &flow->llama->layers[flow->llama->config.layers - 1];
+}
+
+static struct flow picked_rows(const struct flow *flow)
+{
+    struct flow picked = *flow;
+    picked.rows = flow->picked;
+    picked.row_keys = flow->row_keys ? flow->llama->inputs.picked_keys : NULL;
+    return picked;
+}
+
+static struct flow after_attention(const struct flow *flow, const struct llama_layer *layer)
+{
+    return is_last(flow, layer) ? picked_rows(flow) : *flow;
+}
+
+/* The rows of `all` that go on after this layer's attention, in `room` if they are fewer. */
+static struct matrix pick(const struct flow *flow, const struct llama_layer *layer,
+                          struct matrix all, struct matrix room)
+{
+    if (!is_last(flow, layer))
+        return all;
+    room = matrix_columns(flow->device, room, 0, all.columns);
+    flow->ops->gather(flow->device, used(flow, all), flow->llama->inputs.picks,
+                      matrix_rows(flow->device, room, 0, flow->picked));
+    return room;
+}
+
+/* Puts the picked rows of a gradient back in their places, among zeros. */
+static void spread(const struct flow *flow, struct matrix slopes, struct matrix room)
+{
+    room = matrix_rows(flow->device, matrix_columns(flow->device, room, 0, slopes.columns), 0,
+                       flow->picked);
+    flow->ops->gather(flow->device, used(flow, slopes), NULL, room);
+    flow->ops->gather(flow->device, room, flow->llama->inputs.places, used(flow, slopes));
+}
+
 /* From the layer's normed input to all that it keeps. */
 static void fill_kept(const struct flow *flow, const struct llama_layer *layer)
 {
     const struct llama *llama = flow->llama;
-    project(flow, layer, LLAMA_QKV, llama->normed, layer->kept.qkv);
-    turn(flow, layer->kept.qkv, false);
+    const struct llama_kept *kept = &layer->kept;
+    project(flow, layer, LLAMA_QKV, llama->normed, kept->qkv);
+    turn(flow, kept->qkv, false);
     attend(flow, layer);
-    project(flow, layer, LLAMA_OUT, layer->kept.attended, llama->branch);
-    norm(flow, &layer->mlp_norm, layer->input, llama->branch, layer->kept.middle);
-    project(flow, layer, LLAMA_GATE_UP, llama->normed, layer->kept.gate_up);
+    struct flow after = after_attention(flow, layer);
+    project(&after, layer, LLAMA_OUT, pick(flow, layer, kept->attended, llama->d_qkv),
+            llama->branch);
+    norm(&after, &layer->mlp_norm, pick(flow, layer, layer->input, kept->middle), llama->branch,
+         kept->middle);
+    project(&after, layer, LLAMA_GATE_UP, llama->normed, kept->gate_up);
 }
 
-/* Leaves the final norm's output in `normed`. */
+/* Leaves the final norm's output for the picked rows in `normed`. */
 static int forward(const struct flow *flow, struct error *error)
 {
     const struct llama *llama = flow->llama;
@@ -140,12 +187,13 @@ static int forward(const struct flow *flow, struct error *error)
         if (*llama->stop)
             return error_set(error, "stopped");
         fill_kept(flow, layer);
-        flow->ops->swiglu_forward(flow->device, used(flow, layer->kept.gate_up),
-                                  used(flow, llama->activated));
-        project(flow, layer, LLAMA_DOWN, llama->activated, llama->branch);
-        bool is_last = layer + 1 == end;
-        norm(flow, is_last ? &llama->final_norm : &layer[1].attention_norm, layer->kept.middle,
-             llama->branch, is_last ? llama->last : layer[1].input);
+        struct flow after = after_attention(flow, layer);
+        flow->ops->swiglu_forward(flow->device, used(&after, layer->kept.gate_up),
+                                  used(&after, llama->activated));
+        project(&after, layer, LLAMA_DOWN, llama->activated, llama->branch);
+        bool last = is_last(flow, layer);
+        norm(&after, last ? &llama->final_norm : &layer[1].attention_norm, layer->kept.middle,
+             llama->branch, last ? llama->last : layer[1].input);
     }
     return 0;
 }
@@ -165,8 +213,13 @@ static void mlp_backward(const struct flow *flow, const struct llama_layer *laye
 static void attention_backward(const struct flow *flow, const struct llama_layer *layer)
 {
     const struct llama *llama = flow->llama;
-    project_back(flow, layer, LLAMA_OUT, llama->d_sum, llama->d_attended);
-    project_back_a(flow, layer, LLAMA_OUT, layer->kept.attended);
+    struct flow after = after_attention(flow, layer);
+    project_back(&after, layer, LLAMA_OUT, llama->d_sum, llama->d_attended);
+    project_back_a(&after, layer, LLAMA_OUT, pick(flow, layer, layer->kept.attended, llama->d_qkv));
+    if (is_last(flow, layer)) {
+        spread(flow, llama->d_attended, llama->d_qkv);
+        spread(flow, llama->d_sum, llama->branch);
+    }
     struct attention attention = attention_of(flow, layer);
     struct qkv slopes = split(flow, llama->d_qkv);
     flow->ops->attention_backward(flow->device, &attention, used(flow, llama->d_attended), slopes.q,
@@ -182,15 +235,14 @@ static void attention_backward(const struct flow *flow, const struct llama_layer
     project_back_a(flow, layer, LLAMA_QKV, llama->normed);
 }
 
-/* Starts from the gradient of the labelled rows, in `branch`. */
+/* Starts from the gradient of the picked rows, in `normed`. */
 static int backward(const struct flow *flow, struct error *error)
 {
     const struct llama *llama = flow->llama;
-    flow->ops->gather(flow->device, used(flow, llama->branch), llama->inputs.places,
-                      used(flow, llama->normed));
+    struct flow picked = picked_rows(flow);
     flow->ops->zero(flow->device, llama->d_sum.data,
                     (size_t)flow->rows * llama->d_sum.stride * element_bytes(flow->device->type));
-    norm_back(flow, &llama->final_norm, llama->last);
+    norm_back(&picked, &llama->final_norm, llama->last);
     for (int number = llama->config.layers - 1; number >= 0; number--) {
         const struct llama_layer *layer = &llama->layers[number];
         if (*llama->stop)
@@ -199,22 +251,22 @@ static int backward(const struct flow *flow, struct error *error)
             norm(flow, &layer->attention_norm, layer->input, nothing, nothing);
             fill_kept(flow, layer);
         }
-        mlp_backward(flow, layer);
+        struct flow after = after_attention(flow, layer);
+        mlp_backward(&after, layer);
         attention_backward(flow, layer);
     }
     return 0;
 }
 
 /* Logits are made for labelled rows only, a chunk at a time. */
-static void score(const struct flow *flow, int labelled, bool with_gradient)
+static void score(const struct flow *flow, bool with_gradient)
 {
     const struct llama *llama = flow->llama;
     struct device *device = flow->device;
-    flow->ops->gather(device, used(flow, llama->normed), llama->inputs.picks,
-                      matrix_rows(device, llama->branch, 0, labelled));
+    int labelled = flow->picked;
     for (int first = 0; first < labelled; first += llama->logits.rows) {
         int count = labelled - first < llama->logits.rows ? labelled - first : llama->logits.rows;
-        struct matrix hidden = matrix_rows(device, llama->branch, first, count);
+        struct matrix hidden = matrix_rows(device, llama->normed, first, count);
         struct matrix logits = matrix_rows(device, llama->logits, 0, count);
         flow->ops->linear_forward(device, llama->head->loaded, hidden, NULL, nothing, logits);
         flow->ops->cross_entropy(device, logits, llama->inputs.targets + first, with_gradient,
@@ -245,7 +297,9 @@ static struct flow start_flow(struct llama *llama, const struct micro_batch *bat
     struct flow flow = {.llama = llama,
                         .device = llama->device,
                         .ops = llama->device->ops,
-                        .rows = batch->token_count};
+                        .rows = batch->token_count,
+                        .shared_keys = batch->shared,
+                        .picked = batch->target_count};
     send(&flow, llama->inputs.tokens, batch->tokens, flow.rows);
     send(&flow, llama->inputs.positions, batch->positions, flow.rows);
     flow.queries = send_segments(&flow, llama->inputs.starts, batch->offsets, batch->sample_count);
@@ -279,6 +333,11 @@ static void send_row_keys(struct flow *flow, const struct micro_batch *batch, ui
             keys[row] = random_at(random_at(key, batch->samples[i]), batch->positions[row]);
     flow->ops->upload(flow->device, flow->llama->inputs.row_keys, keys, flow->rows * sizeof *keys);
     flow->row_keys = flow->llama->inputs.row_keys;
+    for (int row = 0, picked = 0; row < flow->rows; row++)
+        if (batch->targets[row] != NO_TARGET)
+            keys[picked++] = keys[row];
+    flow->ops->upload(flow->device, flow->llama->inputs.picked_keys, keys,
+                      flow->picked * sizeof *keys);
     free(keys);
 }
 
@@ -291,7 +350,7 @@ int llama_run(struct llama *llama, const struct micro_batch *batch, struct pass 
         send_row_keys(&flow, batch, pass.key);
     if (forward(&flow, error) < 0)
         return -1;
-    score(&flow, batch->target_count, pass.backward);
+    score(&flow, pass.backward);
     return pass.backward ? backward(&flow, error) : 0;
 }
 
@@ -305,9 +364,8 @@ static int read_last_logits(const struct flow *flow, float *logits, struct error
     const struct llama *llama = flow->llama;
     struct device *device = flow->device;
     struct matrix row = matrix_rows(device, llama->logits, 0, 1);
-    flow->ops->linear_forward(device, llama->head->loaded,
-                              matrix_rows(device, llama->normed, flow->rows - 1, 1), NULL, nothing,
-                              row);
+    flow->ops->linear_forward(device, llama->head->loaded, matrix_rows(device, llama->normed, 0, 1),
+                              NULL, nothing, row);
     if (flow->ops->download(device, logits, row.data, row.columns * element_bytes(device->type),
                             error) < 0)
         return -1;
@@ -324,12 +382,14 @@ int llama_extend(struct llama *llama, const int32_t *tokens, int count, int past
     for (int i = 0; i < count; i++)
         positions[i] = past + i;
     struct micro_batch batch = {.token_count = count,
+                                .target_count = 1,
                                 .sample_count = 1,
                                 .tokens = tokens,
                                 .positions = positions,
                                 .offsets = starts};
     struct flow flow = start_flow(llama, &batch);
     free(positions);
+    send(&flow, llama->inputs.picks, &(int32_t){count - 1}, 1);
     flow.past = past;
     flow.keys = send_segments(&flow, llama->inputs.key_starts, key_starts, 1);
     return forward(&flow, error) < 0 ? -1 : read_last_logits(&flow, logits, error);
