@@ -1,5 +1,6 @@
 """ddprepare beside a plain script that encodes the same clips with diffusers' pipeline, on the CPU.
-The VAE has Wan 2.1's shape and the text encoder is small; all weights are random.
+The VAE has Wan 2.1's shape and the text encoder is small; all weights are random. Much smaller
+frames would miss oneDNN, which PyTorch uses for any real clip.
 
     python tests/bench/prepare_speed.py [CLIPS...]
 """
@@ -39,7 +40,7 @@ for path in Path(sys.argv[2]).glob("*.mp4"):
 
 def compare(model, videos, count):
     for number in range(count):
-        kit.write_video(videos / f"{number}.mp4", kit.pattern(9, 64, 64, number))
+        kit.write_video(videos / f"{number}.mp4", kit.pattern(5, 128, 128, number))
         (videos / f"{number}.txt").write_text(f"Stripes that move, in colours {'!' * number}")
     out = videos.with_suffix(".out")
     options = [f"--model={model}", f"--data={videos}", f"--out={out}", "--device=cpu"]
@@ -48,7 +49,7 @@ def compare(model, videos, count):
     for clip in kit.read_clips(out):
         expected = load_file((videos / clip["name"]).with_suffix(".safetensors"))["latents"]
         assert (clip["latents"] - expected).norm() < 1e-4 * expected.norm()
-    report(f"ddprepare, {count} clips of 9x64x64", ours, "diffusers", theirs, "s")
+    report(f"ddprepare, {count} × 5 frames of 128×128", ours, "diffusers", theirs, "s")
 
 
 def main(counts):
@@ -60,4 +61,4 @@ def main(counts):
 
 
 if __name__ == "__main__":
-    main([*map(int, sys.argv[1:])] or [2, 20])
+    main([*map(int, sys.argv[1:])] or [1, 10])

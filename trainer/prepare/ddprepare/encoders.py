@@ -106,9 +106,10 @@ class Model:
     def encoder(self, part: str, load: Callable[..., Any], **options: Any) -> Any:
         if part not in self.loaded:
             quieten_transformers()
-            self.loaded.clear()
-            gc.collect()
-            torch.cuda.empty_cache()
+            if self.loaded:
+                self.loaded.clear()
+                gc.collect()
+                torch.cuda.empty_cache()
             # With a device map the weights go straight to the GPU, and not through host memory.
             self.loaded[part], report = load(
                 self.folder / part,
@@ -119,8 +120,8 @@ class Model:
             )
             if report["missing_keys"]:  # which the libraries would fill with random numbers
                 raise Refusal(f"{self.folder / part} lacks {sorted(report['missing_keys'])[0]}")
-            if self.device.type == "cpu":
-                put_channels_last(self.loaded[part])
+            if part == "vae" and self.device.type == "cpu":
+                put_channels_last(self.loaded[part].encoder)
         return self.loaded[part]
 
     @cached_property
