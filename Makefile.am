@@ -22,7 +22,6 @@ unit_tests =
 BUILT_SOURCES =
 CLEANFILES =
 TIDY_FLAGS = -I$(abs_top_builddir) $(AM_CPPFLAGS)
-EXTRA_DIST =
 
 include base/local.mk
 include hostfiles/local.mk
@@ -59,10 +58,12 @@ nobase_doc_DATA = README.md CHANGELOG.md \
 	$(wildcard $(addprefix $(srcdir)/,docs/* examples/* hostfiles/examples/*))
 
 # A tarball holds every tracked file, so there is no list to keep. MANIFEST stands in for git there.
+manifest = $(abspath $(distdir))/MANIFEST
 dist-hook:
-	cd $(srcdir) && if test -e .git; then git ls-files; else cat MANIFEST; fi >$(abspath $(distdir))/MANIFEST
+	cd $(srcdir) && if test -e .git; then git ls-files; else cat MANIFEST; fi >$(manifest)
 	chmod -R u+w $(distdir)
-	cd $(srcdir) && xargs -d '\n' -n 1 cp -p --parents -t $(abspath $(distdir)) <$(abspath $(distdir))/MANIFEST
+	tar -c -f $(manifest).tar -C $(srcdir) -T $(manifest)
+	tar -x -f $(manifest).tar -C $(distdir) && rm $(manifest).tar
 
 .PHONY: print-tidy-flags
 print-tidy-flags:

@@ -13,8 +13,11 @@ shift
 cache=${HF_HOME:-$HOME/.cache/huggingface}
 mkdir -p "$cache"
 
-# Add --device /dev/infiniband where the servers have RDMA.
-exec docker run --rm --gpus all --network host --shm-size 16g --ulimit memlock=-1 --stop-timeout 40 \
+rdma=
+[ ! -d /dev/infiniband ] || rdma='--device /dev/infiniband --ulimit memlock=-1'
+
+# shellcheck disable=SC2086
+exec docker run --rm --gpus all --network host --shm-size 16g $rdma --stop-timeout 40 \
   --user "$(id -u):$(id -g)" --env USER --env HOME=/tmp --volume "$PWD:/work" \
   --volume "$cache:/hf" --env HF_HOME=/hf --env DDLAUNCH_SECRET \
   "${IMAGE:-ddlaunch}" --nnodes 2 --nproc-per-node gpu --rdzv-endpoint "$first:29400" "$@"
