@@ -21,7 +21,7 @@ pkgconfig_DATA =
 unit_tests =
 BUILT_SOURCES =
 CLEANFILES =
-TIDY_FLAGS = -I$(abs_top_builddir) $(AM_CPPFLAGS)
+TIDY_FLAGS = -I$(abs_top_builddir) $(AM_CPPFLAGS) -idirafter $(abs_top_srcdir)/trainer
 
 include base/local.mk
 include hostfiles/local.mk

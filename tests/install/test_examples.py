@@ -18,7 +18,9 @@ PREFIX = Path(shutil.which("ddlaunch")).parents[1]
 
 def test_train_py_crashes_and_resumes(cluster):
     shutil.copy(EXAMPLES / "train.py", cluster.workdir)
-    result = cluster.run(*"ddlaunch -w node[1-2] --max-restarts 1 train.py --crash-at 25".split())
+    result = cluster.run(
+        "ddlaunch", "-w=node[1-2]", "--max-restarts=1", "train.py", "--crash-at=25"
+    )
     assert "first cause: rank 1 on node2" in result.stderr
     assert "resuming after step 20" in result.stdout
     assert float(result.stdout.rpartition("step 50: loss ")[2]) < 0.01
@@ -38,7 +40,8 @@ def test_train_sbatch_trains_with_a_rank_for_each_gpu():
 
 def image_with_gpus():
     """What the Dockerfile gives, and the stand-in nvidia-smi with what that needs."""
-    data = io.BytesIO(root_file_system("/bin/bash", *libraries("/bin/bash") - libraries("/bin/ls")))
+    tools = ["/bin/bash", "/usr/bin/cksum", "/usr/bin/seq"]
+    data = io.BytesIO(root_file_system(*tools, *libraries(*tools) - libraries("/bin/ls")))
     with tarfile.open(fileobj=data, mode="a") as tar:
         tar.add(TESTS / "testbed/nvidia-smi", "usr/bin/nvidia-smi")
         for name in ("bin/ddlaunch", "libexec/ddlaunch/ddagent"):
