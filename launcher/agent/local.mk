@@ -10,7 +10,6 @@ launcher_agent_ddagent_SOURCES = \
 	launcher/agent/hook_files.c launcher/agent/hook_files.h \
 	launcher/agent/image.c launcher/agent/image.h \
 	launcher/agent/input.c launcher/agent/input.h \
-	launcher/agent/interfaces.c launcher/agent/interfaces.h \
 	launcher/agent/last_words.c launcher/agent/last_words.h \
 	launcher/agent/log_folders.c launcher/agent/log_folders.h \
 	launcher/agent/main.c \

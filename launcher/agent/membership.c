@@ -9,10 +9,10 @@
 #include "base/clock.h"
 #include "launcher/agent/door.h"
 #include "launcher/agent/guard.h"
-#include "launcher/agent/interfaces.h"
 #include "launcher/agent/probe.h"
 #include "launcher/agent/service.h"
 #include "launcher/agent/uplink.h"
+#include "launcher/node/interfaces.h"
 
 enum { DIAL_PATIENCE_MS = 5000, DIAL_PATIENCE_PER_NODE_MS = 20 };
 

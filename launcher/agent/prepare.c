@@ -8,9 +8,9 @@
 
 #include "base/file.h"
 #include "hostfiles/deepspeed.h"
-#include "launcher/agent/interfaces.h"
 #include "launcher/agent/setup.h"
 #include "launcher/core/rank_env.h"
+#include "launcher/node/interfaces.h"
 #include "launcher/sync/tree.h"
 
 enum { CONF_LIMIT_BYTES = 1 << 20 };

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "launcher/agent/interfaces.h"
+#include "launcher/node/interfaces.h"
 #include "rendezvous/timer.h"
 
 /* The limit keeps the parsing short enough for the agent's pings. */

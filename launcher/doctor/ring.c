@@ -16,7 +16,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/json_text.h"
-#include "launcher/agent/interfaces.h"
+#include "launcher/node/interfaces.h"
 
 enum { PATIENCE_MS = 4000, CLOCK_ROUNDS = 8, CHUNK_BYTES = 256 << 10 };
 

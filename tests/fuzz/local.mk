@@ -25,7 +25,7 @@ tests_fuzz_job_record_SOURCES = tests/fuzz/job_record.c launcher/cli/status.c \
 tests_fuzz_job_record_LDADD = launcher/keeper/libkeeper.la $(core_libs) $(FUZZ_LIBS)
 tests_fuzz_link_LDADD = $(core_libs) $(FUZZ_LIBS)
 tests_fuzz_mirror_LDADD = launcher/sync/libsync.la $(core_libs) $(FUZZ_LIBS)
-tests_fuzz_ras_SOURCES = tests/fuzz/ras.c launcher/agent/ras.c launcher/agent/interfaces.c
+tests_fuzz_ras_SOURCES = tests/fuzz/ras.c launcher/agent/ras.c launcher/node/interfaces.c
 tests_fuzz_ras_LDADD = $(core_libs) $(FUZZ_LIBS) $(JANSSON_LIBS)
 tests_fuzz_slurm_step_SOURCES = tests/fuzz/slurm_step.c launcher/cli/slurm_step.c \
 	launcher/cli/flags.c

@@ -1,4 +1,4 @@
-#include "launcher/agent/interfaces.h"
+#include "launcher/node/interfaces.h"
 
 #include <dirent.h>
 #include <ifaddrs.h>
