@@ -53,7 +53,8 @@ int file_write_all(int fd, const void *bytes, size_t length)
     return 0;
 }
 
-int file_sync_directory(const char *path, struct error *error)
+/* Makes renames and new names in a folder durable. */
+static int sync_directory(const char *path, struct error *error)
 {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     /* Some network file systems cannot sync a folder, and say EINVAL. */
@@ -78,7 +79,7 @@ int file_write_atomic(const char *path, const void *bytes, size_t length, mode_t
         if (fd >= 0) /* so that errno stays */
             unlink(temporary);
     } else {
-        result = file_sync_directory(dirname(temporary), error);
+        result = sync_directory(dirname(temporary), error);
     }
     file_close(&fd);
     free(temporary);

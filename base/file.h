@@ -13,8 +13,6 @@ int file_write_all(int fd, const void *bytes, size_t length);
 /* After a crash the path holds the old contents or the new, whole. The umask applies to `mode`. */
 int file_write_atomic(const char *path, const void *bytes, size_t length, mode_t mode,
                       struct error *error);
-/* Makes renames and new names in a folder durable. */
-int file_sync_directory(const char *path, struct error *error);
 /* Like mkdir -p. */
 int file_make_directories(const char *path, mode_t mode, struct error *error);
 /* Like rm -rf; follows no links. */

@@ -5,7 +5,7 @@
 
 #include "base/buffer.h"
 
-bool pattern_matches(const char *pattern, const char *text)
+static bool pattern_matches(const char *pattern, const char *text)
 {
     struct buffer escaped = {0};
     for (; *pattern; pattern++) {

@@ -5,7 +5,6 @@
 
 #include "base/strv.h"
 
-bool pattern_matches(const char *pattern, const char *text);
 /* Some pattern matches, and none that starts with ! does. */
 bool pattern_any_matches(const struct strv *patterns, const char *text);
 /* The same for patterns between commas. */

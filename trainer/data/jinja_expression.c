@@ -64,7 +64,8 @@ static char peek(struct jinja *jinja)
     return jinja->failed ? '\0' : *jinja->next;
 }
 
-bool jinja_accept(struct jinja *jinja, const char *token)
+/* Passes over this word or sign, if it is next. */
+static bool jinja_accept(struct jinja *jinja, const char *token)
 {
     size_t length = strlen(token);
     if (peek(jinja) != *token || !text_starts_with(jinja->next, token) ||

@@ -27,8 +27,6 @@ bool jinja_descend(struct jinja *jinja);
 /* Takes over a new value until the rendering ends. */
 json_t *jinja_keep(struct jinja *jinja, json_t *value);
 
-/* Passes over this word or sign, if it is next. */
-bool jinja_accept(struct jinja *jinja, const char *token);
 /* "" is the end of the tag. */
 void jinja_expect(struct jinja *jinja, const char *token);
 const char *jinja_name(struct jinja *jinja);
