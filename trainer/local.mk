@@ -1,6 +1,7 @@
 noinst_LTLIBRARIES += trainer/ops/libops.la
 trainer_ops_libops_la_SOURCES = \
 	trainer/ops/backend.h trainer/ops/block.h trainer/ops/comm.h trainer/ops/element.h \
+	trainer/ops/host_limits.c trainer/ops/host_limits.h \
 	trainer/ops/host_memory.c trainer/ops/host_memory.h \
 	trainer/ops/reference.c trainer/ops/reference.h
 
@@ -80,7 +81,6 @@ trainer_cpu_ddlora_cpu_la_SOURCES = \
 	trainer/cpu/backend.c \
 	trainer/cpu/cpu.h \
 	trainer/cpu/dit_rows.c trainer/cpu/dit_rows.h \
-	trainer/cpu/free_memory.c trainer/cpu/free_memory.h \
 	trainer/cpu/gloo_comm.cc trainer/cpu/gloo_comm.h \
 	trainer/cpu/linear.c trainer/cpu/linear.h \
 	trainer/cpu/matmul.c trainer/cpu/matmul.h \
@@ -96,6 +96,6 @@ trainer_cpu_ddlora_cpu_la_LIBADD = trainer/ops/libops.la base/libbase.la -ldnnl 
 trainer_cpu_ddlora_cpu_la_LDFLAGS = $(BACKEND_LDFLAGS) -fopenmp
 
 unit_tests += tests/unit/test_trainer tests/fuzz/checkpoint
-tests_unit_test_trainer_SOURCES = tests/unit/test_trainer.c trainer/cpu/free_memory.c
+tests_unit_test_trainer_SOURCES = tests/unit/test_trainer.c
 tests_unit_test_trainer_LDADD = trainer/libcore.la $(CMOCKA_LIBS)
 tests_fuzz_checkpoint_LDADD = trainer/libcore.la $(FUZZ_LIBS)

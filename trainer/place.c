@@ -6,6 +6,7 @@
 #include <sys/utsname.h>
 
 #include "base/number.h"
+#include "trainer/ops/host_limits.h"
 
 enum { MAX_RANKS = 1 << 16, MAX_CORES = 1 << 13 };
 
@@ -37,9 +38,14 @@ int place_read(struct place *place, struct error *error)
         place_variable("LOCAL_WORLD_SIZE", 1, MAX_RANKS, &place->local_ranks, error) < 0 ||
         place_variable("LOCAL_RANK", 0, MAX_RANKS, &place->local_rank, error) < 0)
         return -1;
-    place->cores = allowed_cores() / place->local_ranks;
+    int allowed = allowed_cores();
+    place->cores = allowed / place->local_ranks;
     if (place_variable("DDLAUNCH_CORES", 0, MAX_CORES, &place->cores, error) < 0)
         return -1;
+    /* More threads than can run at once would wait for each other at every op. */
+    size_t quota = host_quota_cores("") / place->local_ranks;
+    int most = quota < (size_t)allowed ? (int)quota : allowed;
+    place->cores = place->cores < most ? place->cores : most;
     place->cores = place->cores ? place->cores : 1;
     return 0;
 }

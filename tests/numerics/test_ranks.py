@@ -143,12 +143,17 @@ def test_several_ranks_without_a_launcher_are_refused():
     assert "start this with ddlaunch or torchrun" in said
 
 
-def test_threads_default_to_the_cores_that_the_rank_has():
-    def threads(**env):
-        said = kit.train(threads=None, env={"OMP_NUM_THREADS": "1", **env}).stderr
-        return int(re.search(r"CPU \((\d+) thread", said)[1])
+def default_threads(*wrapper, **env):
+    env = {**os.environ, "OMP_NUM_THREADS": "1", **env}
+    said = run(*wrapper, *kit.command(threads=None), env=env).stderr
+    return int(re.search(r"CPU \((\d+) thread", said)[1])
 
-    cores = len(os.sched_getaffinity(0))
-    assert threads() == cores
-    assert threads(LOCAL_WORLD_SIZE="2") == max(1, cores // 2)
-    assert threads(DDLAUNCH_CORES="3") == 3
+
+def test_threads_default_to_the_cores_that_the_rank_has():
+    cores = default_threads()
+    assert cores == default_threads(OMP_NUM_THREADS="999")
+    assert 1 <= cores <= len(os.sched_getaffinity(0))
+    assert default_threads(LOCAL_WORLD_SIZE="2") == max(1, cores // 2)
+    assert default_threads(DDLAUNCH_CORES="1") == 1
+    assert default_threads(DDLAUNCH_CORES="999") == cores
+    assert default_threads("taskset", "-c", str(min(os.sched_getaffinity(0)))) == 1

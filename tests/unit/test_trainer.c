@@ -1,9 +1,9 @@
 #include "tests/unit/scratch.h"
 
 #include "trainer/check/selfcheck.h"
-#include "trainer/cpu/free_memory.h"
 #include "trainer/devices.h"
 #include "trainer/models/plan.h"
+#include "trainer/ops/host_limits.h"
 #include "trainer/ops/reference.h"
 #include "trainer/run/shares.h"
 
@@ -125,17 +125,33 @@ TEST(the_plan_gives_up_packing_before_it_recomputes_and_then_refuses)
 TEST(free_memory_is_the_least_of_the_machine_and_its_cgroups)
 {
     scratch_write("v2/proc/meminfo", "MemFree: 1 kB\nMemAvailable:    100 kB\n");
-    assert_int_equal(free_memory_bytes("v2"), 102400);
+    assert_int_equal(host_free_bytes("v2"), 102400);
     scratch_write("v2/proc/self/cgroup", "0::/job/step\n");
     scratch_write("v2/sys/fs/cgroup/job/step/memory.max", "max\n");
     scratch_write("v2/sys/fs/cgroup/job/memory.max", "50000\n");
     scratch_write("v2/sys/fs/cgroup/job/memory.stat", "anon 8000\nfile 40000\n");
-    assert_int_equal(free_memory_bytes("v2"), 42000);
+    assert_int_equal(host_free_bytes("v2"), 42000);
 
     scratch_write("v1/proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n");
     scratch_write("v1/sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n");
     scratch_write("v1/sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 2000\n");
-    assert_int_equal(free_memory_bytes("v1"), 7000);
+    assert_int_equal(host_free_bytes("v1"), 7000);
+}
+
+TEST(the_cpu_quota_is_the_least_of_the_cgroups_rounded_up)
+{
+    scratch_write("quota2/proc/self/cgroup", "0::/job/step\n");
+    scratch_write("quota2/sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+    assert_true(host_quota_cores("quota2") == SIZE_MAX);
+    scratch_write("quota2/sys/fs/cgroup/job/cpu.max", "125000 50000\n");
+    assert_int_equal(host_quota_cores("quota2"), 3);
+
+    scratch_write("quota1/proc/self/cgroup", "6:cpuset:/other\n5:cpu,cpuacct:/docker/abc\n");
+    scratch_write("quota1/sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+    scratch_write("quota1/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+    assert_true(host_quota_cores("quota1") == SIZE_MAX);
+    scratch_write("quota1/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
+    assert_int_equal(host_quota_cores("quota1"), 1);
 }
 
 TEST(elements_convert_and_round_as_ieee_says)
@@ -225,6 +241,7 @@ int main(void)
         cmocka_unit_test(the_meter_skips_the_first_step_and_forgives_an_idle_rank),
         cmocka_unit_test(the_plan_gives_up_packing_before_it_recomputes_and_then_refuses),
         cmocka_unit_test(free_memory_is_the_least_of_the_machine_and_its_cgroups),
+        cmocka_unit_test(the_cpu_quota_is_the_least_of_the_cgroups_rounded_up),
         cmocka_unit_test(elements_convert_and_round_as_ieee_says),
         cmocka_unit_test(dropout_keeps_the_mean_and_each_adapter_has_its_own_mask),
         cmocka_unit_test(selfcheck_names_a_faulty_op),

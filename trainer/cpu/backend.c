@@ -5,11 +5,11 @@
 
 #include "trainer/cpu/attention.h"
 #include "trainer/cpu/dit_rows.h"
-#include "trainer/cpu/free_memory.h"
 #include "trainer/cpu/gloo_comm.h"
 #include "trainer/cpu/linear.h"
 #include "trainer/cpu/product.h"
 #include "trainer/cpu/rows.h"
+#include "trainer/ops/host_limits.h"
 #include "trainer/ops/host_memory.h"
 
 static void close_device(struct device *device)
@@ -31,7 +31,7 @@ static struct device *open_device(const struct device_request *request, struct e
     int rows = request->threads <= 4 ? 512 : smaller(128 * request->threads, 4096);
     cpu->device = (struct device){.ops = &ddlora_backend,
                                   .type = bf16 ? ELEMENT_BF16 : ELEMENT_F32,
-                                  .free_bytes = free_memory_bytes("") / request->local_ranks,
+                                  .free_bytes = host_free_bytes("") / request->local_ranks,
                                   .best_rows = rows,
                                   .best_logit_rows = rows,
                                   .shares_keys = true};

@@ -66,12 +66,14 @@ static dnnl_status_t describe_matmul(dnnl_primitive_desc_t *out, dnnl_engine_t e
 #define append_sum(ops) dnnl_post_ops_append_sum(ops, 1, 0, dnnl_data_type_undef)
 #else
 /* On large weights, version 2's first choice loses up to a third for some row counts, and compiles
- * code for each. Its "gemm" is steady. With AMX the first choice is much the faster. */
+ * code for each. Its "gemm" is steady. With AMX the first choice is much the faster, but for a
+ * single row, where it still copies all the weights. */
 static bool prefers_gemm(const dnnl_memory_desc_t layouts[3])
 {
-    return !layouts[1].format_desc.blocking.inner_nblks && layouts[0].dims[0] > 1 &&
-           layouts[1].dims[0] > MAX_NARROW && layouts[1].dims[1] > MAX_NARROW &&
-           !has_instructions(dnnl_cpu_isa_avx512_core_amx);
+    bool is_large = layouts[1].dims[0] > MAX_NARROW && layouts[1].dims[1] > MAX_NARROW;
+    bool is_packed = layouts[1].format_desc.blocking.inner_nblks > 0;
+    return !is_packed &&
+           (layouts[0].dims[0] == 1 || (is_large && matmul_bf16_support() != BF16_AMX));
 }
 
 static bool is_gemm(const_dnnl_primitive_desc_t description)

@@ -229,23 +229,44 @@ static void sum_by_tiles(struct cpu *cpu, const struct term *terms, int count, s
     }
 }
 
+static void sum_columns(struct cpu *cpu, const struct term *terms, int count, struct operand c,
+                        struct span span, enum matmul_mode mode)
+{
+    for (int t = 0; t < count; t++)
+        matmul(cpu->matmuls, terms[t].a, operand_columns(terms[t].b, span.first, span.count),
+               operand_columns(c, span.first, span.count), t ? MATMUL_ADD : mode);
+}
+
 /* A wide result is made a panel at a time, since oneDNN may hold all of it in f32. */
 static void sum_by_panels(struct cpu *cpu, const struct term *terms, int count, struct operand c,
                           enum matmul_mode mode)
 {
-    int panel = c.rows > 1 ? PANEL_COLUMNS * cpu->threads : c.columns;
-    for (int first = 0; first < c.columns; first += panel) {
-        int width = smaller(panel, c.columns - first);
-        for (int t = 0; t < count; t++)
-            matmul(cpu->matmuls, terms[t].a, operand_columns(terms[t].b, first, width),
-                   operand_columns(c, first, width), t ? MATMUL_ADD : mode);
+    int width = PANEL_COLUMNS * cpu->threads;
+    for (int first = 0; first < c.columns; first += width)
+        sum_columns(cpu, terms, count, c, (struct span){first, smaller(width, c.columns - first)},
+                    mode);
+}
+
+/* As fast as the weights can be read, which oneDNN does with one thread alone. */
+static void sum_one_row(struct cpu *cpu, const struct term *terms, int count, struct operand c,
+                        enum matmul_mode mode)
+{
+    int width = round_up((c.columns + cpu->threads - 1) / cpu->threads, STRIP_COLUMN_UNIT);
+#pragma omp parallel for if (c.columns > STRIP_COLUMNS)
+    for (int first = 0; first < c.columns; first += width) {
+        omp_set_num_threads(1);
+        sum_columns(cpu, terms, count, c, (struct span){first, smaller(width, c.columns - first)},
+                    mode);
     }
 }
 
 void product_sum(struct cpu *cpu, const struct term *terms, int count, struct operand c,
                  enum matmul_mode mode)
 {
-    (cpu->packs && c.rows > 1 ? sum_by_tiles : sum_by_panels)(cpu, terms, count, c, mode);
+    if (c.rows == 1)
+        sum_one_row(cpu, terms, count, c, mode);
+    else
+        (cpu->packs ? sum_by_tiles : sum_by_panels)(cpu, terms, count, c, mode);
 }
 
 size_t product_hidden_bytes(const struct cpu *cpu, int rows, int columns)
