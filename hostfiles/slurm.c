@@ -82,6 +82,10 @@ static int parse_line(struct slurm_job *job, const char *line, struct error *err
         job->state = word(line, "JobState=");
         job->has_run_out = text_starts_with(field(line, "Reason="), "TimeLimit");
         job->has_failed_node = text_starts_with(field(line, "Reason="), "NodeDown");
+    } else if (text_starts_with(line, "Priority=") && !job->qos) {
+        job->qos = word(line, "QOS=");
+    } else if (text_starts_with(line, "Partition=") && !job->partition) {
+        job->partition = word(line, "Partition=");
     } else if (text_starts_with(line, "Requeue=")) {
         job->may_requeue = number(line, "Requeue=");
         job->restarts = (int)number(line, "Restarts=");
@@ -94,7 +98,8 @@ static int parse_line(struct slurm_job *job, const char *line, struct error *err
     } else if (text_starts_with(line, "Preempt")) {
         job->preempt_s = number(line, "PreemptTime=");
     } else if (text_starts_with(line, "Nodes=")) {
-        job->has_gpu_share |= fnmatch("?(*,)@(mps|shard)[:(]*", field(line, "GRES="), FNM_EXTMATCH) == 0;
+        job->has_gpu_share |=
+            fnmatch("?(*,)@(mps|shard)[:(]*", field(line, "GRES="), FNM_EXTMATCH) == 0;
         return add_nodes(&job->nodes, line, error);
     }
     return 0;
@@ -133,6 +138,8 @@ int slurm_job_parse(const char *text, struct slurm_job *job, struct error *error
 void slurm_job_free(struct slurm_job *job)
 {
     free(job->state);
+    free(job->partition);
+    free(job->qos);
     strv_free(&job->logs);
     hosts_free(&job->nodes);
     *job = (struct slurm_job){0};
@@ -178,4 +185,41 @@ int slurm_gpus_of_task(const char *bindings)
             count = read_count(strrchr(each.items[i], ':') + 1);
     strv_free(&each);
     return count;
+}
+
+/* What follows `key` and any '=', up to the end of the line or a blank. The caller frees it. */
+static char *setting(const char *text, const char *key)
+{
+    const char *value = strstr(text, key);
+    value = value ? value + strlen(key) : "";
+    value += strspn(value, " =");
+    return xstrndup(value, strcspn(value, " \n"));
+}
+
+static bool setting_holds(const char *text, const char *key, const char *part)
+{
+    char *value = setting(text, key);
+    bool holds = strcasestr(value, part);
+    free(value);
+    return holds;
+}
+
+struct slurm_preemption slurm_preemption_parse(const char *config)
+{
+    char *version = setting(config, "\nSLURM_VERSION");
+    bool is_new = strtol(version, NULL, 10) >= 24;
+    free(version);
+    return (struct slurm_preemption){
+        .is_by_partition = is_new && setting_holds(config, "\nPreemptType", "partition_prio"),
+        .is_by_qos = is_new && setting_holds(config, "\nPreemptType", "qos"),
+        .requeues_by_default = setting_holds(config, "\nPreemptMode", "requeue"),
+    };
+}
+
+bool slurm_preemption_requeues(struct slurm_preemption preemption, const char *answer)
+{
+    if (preemption.is_by_partition)
+        return setting_holds(answer, " PreemptMode", "requeue");
+    return setting_holds(answer, "", "requeue") ||
+           (strcmp(answer, "cluster\n") == 0 && preemption.requeues_by_default);
 }

@@ -7,9 +7,10 @@
 
 struct slurm_job {
     char *state;
+    char *partition, *qos; /* or NULL */
     bool is_batch, may_requeue;
     bool has_gpu_total;                /* it asked with --gpus, so its steps must too */
-    bool has_gpu_share; /* a part of a GPU, through MPS or shards */
+    bool has_gpu_share;                /* a part of a GPU, through MPS or shards */
     int64_t start_s, end_s, preempt_s; /* Unix times; 0 for none */
     int restarts;
     bool has_time_limit, has_run_out, has_failed_node;
@@ -39,3 +40,15 @@ enum slurm_fate slurm_job_fate(const struct slurm_job *start, const struct slurm
 /* How many GPUs a task has to itself, given SLURMD_TRES_BIND. 0 if a node's tasks share theirs, as
  * with --gpu-bind=none, whatever --gpus-per-task says. */
 int slurm_gpus_of_task(const char *bindings);
+
+/* Where to look up a job's PreemptMode. Neither, for a Slurm before 24.05, which does nothing about
+ * a job that ends in its grace time. */
+struct slurm_preemption {
+    bool is_by_partition, is_by_qos;
+    bool requeues_by_default;
+};
+
+/* From `scontrol show config`. */
+struct slurm_preemption slurm_preemption_parse(const char *config);
+/* From `scontrol show partition`, or the PreemptMode that sacctmgr gives for a QOS. */
+bool slurm_preemption_requeues(struct slurm_preemption preemption, const char *answer);

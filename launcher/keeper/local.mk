@@ -12,6 +12,7 @@ launcher_keeper_libkeeper_la_SOURCES = \
 	launcher/keeper/results.c \
 	launcher/keeper/site.c launcher/keeper/site.h \
 	launcher/keeper/slurm_logs.c launcher/keeper/slurm_logs.h \
+	launcher/keeper/slurm_requeue.c launcher/keeper/slurm_requeue.h \
 	launcher/keeper/slurm_watch.c launcher/keeper/slurm_watch.h \
 	launcher/keeper/state.h \
 	launcher/keeper/summary.c \

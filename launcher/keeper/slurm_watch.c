@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "launcher/keeper/slurm_logs.h"
+#include "launcher/keeper/slurm_requeue.h"
 #include "launcher/spawn/srun.h"
 #include "rendezvous/timer.h"
 
@@ -26,6 +27,7 @@ struct slurm_watch {
     struct slurm_logs *logs;
     enum { WATCHING, STOPPING, JUDGING, JUDGED, REQUEUEING, AWAITING_TEARDOWN, DONE } phase;
 
+    struct slurm_requeue requeue;
     struct capture *question;
     bool must_ask;
     int tries;
@@ -206,33 +208,27 @@ static void ask(struct slurm_watch *watch)
         error_write(&watch->silence, "scontrol is out of reach");
 }
 
-static void requeued_cb(void *context, const struct capture_result *result)
+static void requeued_cb(void *context, const char *failure)
 {
     struct slurm_watch *watch = context;
-    struct error error;
-    watch->question = NULL;
-    watch->phase = AWAITING_TEARDOWN;
-    if (scontrol_check(result, &error) < 0 && result->exit_code != 128 + SIGTERM) {
-        notices_say(watch->keeper->notices, "the job could not be requeued: %s", error.text);
-        watch->phase = DONE;
-    }
+    watch->phase = failure ? DONE : AWAITING_TEARDOWN;
+    if (failure)
+        notices_say(watch->keeper->notices, "the job could not be requeued: %s", failure);
 }
 
 static void requeue(struct slurm_watch *watch)
 {
-    char *argv[] = {"scontrol", "requeue", (char *)watch->launch->slurm.id, NULL};
-    struct capture_request request = {.argv = argv, .timeout_ms = SLURM_ANSWER_LIMIT_MS};
-    struct error error;
+    const struct launch *launch = watch->launch;
     slurm_logs_follow(watch->logs);
     watch->has_own_signal = false;
-    watch->phase = AWAITING_TEARDOWN;
-    if (!watch->launch->slurm.is_first)
-        return;
-    watch->question =
-        capture_start(watch->keeper->setting.children, &request, requeued_cb, watch, &error);
-    watch->phase = watch->question ? REQUEUEING : DONE;
-    if (!watch->question)
-        notices_say(watch->keeper->notices, "the job could not be requeued: %s", error.text);
+    watch->phase = launch->slurm.is_first ? REQUEUEING : AWAITING_TEARDOWN;
+    watch->requeue = (struct slurm_requeue){.children = watch->keeper->setting.children,
+                                            .id = launch->slurm.id,
+                                            .job = &launch->slurm.job,
+                                            .callback = requeued_cb,
+                                            .context = watch};
+    if (launch->slurm.is_first)
+        slurm_requeue_start(&watch->requeue, watch->fate == SLURM_PREEMPTED);
 }
 
 static void advance(struct slurm_watch *watch)
@@ -364,6 +360,7 @@ void slurm_watch_destroy(struct slurm_watch *watch)
     if (!watch)
         return;
     capture_cancel(watch->question);
+    slurm_requeue_cancel(&watch->requeue);
     slurm_logs_close(watch->logs, watch->will_requeue || watch->fate == SLURM_EVICTED ||
                                       watch->fate == SLURM_REQUEUED ||
                                       watch->fate == SLURM_NODE_FAILED);

@@ -254,11 +254,11 @@ def test_a_node_that_slurm_signals_late_gets_no_signal_from_its_peers(slurm, sru
 
 def test_no_requeue_is_honoured_and_ranks_that_die_of_the_signal_are_not_blamed(slurm):
     job = slurm.submit(
-        "-N3 --no-requeue", "ddlaunch --max-restarts 2 sh -c 'echo up; exec sleep 600'"
+        "-N3 --no-requeue", "ddlaunch --max-restarts 2 sh -c 'echo up; exec sleep 600'; echo =$?"
     )
     slurm.wait_for_log("up", 3)
     slurm.preempt()
-    assert slurm.wait_for_rest(job) != "PENDING" and slurm.show(job, "ExitCode") == "75:0"
+    assert slurm.wait_for_rest(job) != "PENDING" and "=75\n" in slurm.log()
     assert "preempted by Slurm; not requeued: --no-requeue" in slurm.log()
     assert "first cause" not in slurm.log() and "restart" not in slurm.log()
 

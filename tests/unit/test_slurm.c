@@ -52,6 +52,31 @@ TEST(a_task_has_gpus_of_its_own_only_if_it_is_bound_to_them)
     assert_int_equal(slurm_gpus_of_task(""), 0);
 }
 
+static bool requeues(const char *version, const char *type, const char *mode, const char *answer)
+{
+    char *config = xasprintf("Configuration data as of 1\nPreemptMode             = %s\n"
+                             "PreemptType             = preempt/%s\nSLURM_VERSION           = %s\n",
+                             mode, type, version);
+    struct slurm_preemption found = slurm_preemption_parse(config);
+    free(config);
+    return (found.is_by_partition || found.is_by_qos) && slurm_preemption_requeues(found, answer);
+}
+
+TEST(slurm_is_trusted_to_requeue_only_where_its_version_and_mode_say_so)
+{
+    static const char REQUEUE[] = "PartitionName=low\n   OverTimeLimit=NONE PreemptMode=REQUEUE\n";
+    static const char CANCEL[] =
+        "PartitionName=requeue\n   PreemptMode=CANCEL\n   Nodes=requeue1\n";
+    assert_true(requeues("24.05.0", "partition_prio", "CANCEL", REQUEUE));
+    assert_false(requeues("23.11.10", "partition_prio", "REQUEUE", REQUEUE));
+    assert_false(requeues("26.05.3", "partition_prio", "REQUEUE", CANCEL));
+    assert_true(requeues("25.05.1", "qos", "CANCEL", "requeue,within\n"));
+    assert_true(requeues("25.05.1", "qos", "GANG,REQUEUE", "cluster\n"));
+    assert_false(requeues("25.05.1", "qos", "CANCEL", "cluster\n"));
+    assert_false(requeues("25.05.1", "qos", "REQUEUE", "cancel\n"));
+    assert_false(requeues("25.05.1", "qos", "REQUEUE", ""));
+}
+
 TEST(each_way_of_ending_is_told_from_the_others)
 {
     static const char PREEMPTED[] = "   PreemptEligibleTime=1000 PreemptTime=1100\n";
@@ -85,6 +110,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gpus_are_counted_for_each_node_in_every_notation),
         cmocka_unit_test(a_task_has_gpus_of_its_own_only_if_it_is_bound_to_them),
+        cmocka_unit_test(slurm_is_trusted_to_requeue_only_where_its_version_and_mode_say_so),
         cmocka_unit_test(each_way_of_ending_is_told_from_the_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
