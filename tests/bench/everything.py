@@ -15,7 +15,7 @@ from harness import WORK
 
 HERE = Path(__file__).parent
 LEFT_OUT = {
-    *("everything", "timing", "workstation"),  # not benchmarks
+    *("everything", "llamas", "timing", "workstation"),  # not benchmarks
     "train_gpu",  # scripts/test-gpu runs it
     *("chaos", "watch"),  # long trials of what is found, with no peer
 }

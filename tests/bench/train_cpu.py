@@ -1,95 +1,53 @@
-"""CPU training: ddtrain beside PEFT in several settings, on the same model, samples and threads.
+"""CPU training: ddtrain beside PEFT, on the same model, samples, threads and precision.
 
-    python tests/bench/train_cpu.py [--shape llama-3.2-1b] [--data FILE] [--threads N]
+    python tests/bench/train_cpu.py [--shapes llama-3.2-1b] [--threads N] [--settings all]
 
-Short samples are synthetic, or the first rows of --data. Times are medians of whole optimizer steps
-after a warm-up; memory is the process's peak resident size, mapped weights included.
+PEFT runs in the setting that was its fastest when all were tried; `--settings all` tries them again.
+Times are of the quickest whole optimizer step after a warm-up. Memory is the process's peak resident
+size, mapped weights included. llamas.py says where the samples come from.
 """
 
 import argparse
-import itertools
 import json
 import os
-import random
-import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-MICRO_BATCH_TOKENS = 1024
-LLAMA_1B = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "vocab_size": 128256,
-}
-SETTINGS = ["defaults", "bf16 adapter", "bf16 adapter, packed", "bf16 adapter, compiled"]
+import llamas
+from timing import report
+
+PACK_TOKENS = 1024
+DOCUMENT_TOKENS = {"smollm2-135m": 2048, "smollm2-360m": 1024, "llama-3.2-1b": 1024}
+# "tuned" is an adapter in the model's type, logits for labelled tokens alone, and KEPT_HEAP.
+SETTINGS = ["defaults", "tuned", "tuned, packed", "tuned, compiled", "tuned, compiled, packed"]
 
 
-def make_model(args, folder):
-    import torch
-    from huggingface_hub import snapshot_download
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    wanted = ["*.json", "model.safetensors"]
-    small = snapshot_download(os.environ["DD_MODEL"], allow_patterns=wanted, local_files_only=True)
-    if args.shape == "smollm2-135m":
-        folder.symlink_to(small)
-        return
-    config = AutoConfig.from_pretrained(small, **LLAMA_1B)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    for path in Path(small).glob("tokenizer*.json"):
-        shutil.copy(path, folder)
-
-
-def short_samples(args, model):
-    from transformers import AutoTokenizer
-
-    if not args.data:
-        for _ in range(args.samples):
-            yield [random.choices(range(3, 40000), k=random.randint(40, 180)) for _ in range(2)]
-        return
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    with open(args.data) as lines:
-        for row in map(json.loads, itertools.islice(lines, args.samples)):
-            turns = [{"role": "user", "content": row[args.prompt_field]}]
-            prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-            yield prompt, tokenizer.encode(row[args.response_field] + tokenizer.eos_token)
-
-
-def prepare(args, work):
-    make_model(args, work / "model")
-    random.seed(0)
-    document = [[], random.choices(range(3, 40000), k=args.seq_len)]
-    for name, samples in {"long": [document], "short": short_samples(args, work / "model")}.items():
-        rows = [{"input_ids": a + b, "labels": [-100] * len(a) + b} for a, b in samples]
-        (work / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def micro_batches(rows, packed):
+def micro_batches(rows, setting):
     import torch
 
     groups = []
     for row in rows:
         size = sum(len(each["labels"]) for each in [row, *groups[-1]]) if groups else 0
-        if packed and 0 < size <= MICRO_BATCH_TOKENS:
+        if "packed" in setting and 0 < size <= PACK_TOKENS:
             groups[-1].append(row)
         else:
             groups.append([row])
     for group in groups:
         batch = {key: [x for row in group for x in row[key]] for key in ("input_ids", "labels")}
-        if packed:
+        if len(group) > 1:
             batch["position_ids"] = [at for row in group for at in range(len(row["labels"]))]
-        yield {key: torch.tensor([values]) for key, values in batch.items()}
+        batch = {key: torch.tensor([values]) for key, values in batch.items()}
+        if "tuned" in setting:
+            following = batch["labels"][:, 1:]
+            kept = (following[0] != -100).nonzero()[:, 0]
+            batch |= {"logits_to_keep": kept, "shift_labels": following[:, kept]}
+        yield batch
 
 
-def train_with_peft(args, work, data, setting):
+def load_peft(args, work, setting, lengths_vary):
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
@@ -99,16 +57,25 @@ def train_with_peft(args, work, data, setting):
     model = get_peft_model(
         AutoModelForCausalLM.from_pretrained(work / "model", dtype=dtype),
         LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
-        autocast_adapter_dtype="bf16 adapter" not in setting,
+        autocast_adapter_dtype="tuned" not in setting,
     ).train()
     if "compiled" in setting:
-        for layer in model.get_base_model().model.layers:
-            layer.compile(dynamic=data == "short")
+        base = model.get_base_model()
+        base.loss_function = torch.compile(base.loss_function, dynamic=lengths_vary)
+        for layer in base.model.layers:
+            layer.compile(dynamic=lengths_vary)
+    return model
+
+
+def train_with_peft(args, work, data, setting):
+    import torch
+
+    rows = llamas.read_lines(work / data)
+    model = load_peft(args, work, setting, lengths_vary=len(rows) > 1)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=2e-4, weight_decay=0, fused=True)
-    rows = read_lines(work / data)
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
-    batches = list(micro_batches(rows, "packed" in setting))
+    batches = list(micro_batches(rows, setting))
     for _ in range(args.steps + 1):
         start, loss = time.perf_counter(), 0
         for batch in batches:
@@ -121,72 +88,69 @@ def train_with_peft(args, work, data, setting):
         print(json.dumps({"seconds": time.perf_counter() - start, "loss": loss, "grad_norm": norm}))
 
 
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def peak_mib(command, work):
+def peak_mib(command, work, **env):
     with open(work / "stdout", "w") as out, open(work / "stderr", "w") as err:
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=out, stderr=err).pid, 0)
+        child = subprocess.Popen(command, stdout=out, stderr=err, env={**os.environ, **env})
+        _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit((work / "stderr").read_text())
     return usage.ru_maxrss / 1024
 
 
-def child(work, *task):
-    """Everything that imports torch runs apart, since a child inherits its parent's peak memory."""
-    return [sys.executable, __file__, *sys.argv[1:], "--task", work, *task]
-
-
-def report(name, tokens, steps, mib):
-    rate = tokens / statistics.median(step["seconds"] for step in steps[1:])
+def summarise(name, tokens, steps, mib):
+    rate = tokens / min(step["seconds"] for step in steps[1:])
     first = f"first loss {steps[0]['loss']:.3f}, grad_norm {steps[0]['grad_norm']:.3f}"
     print(f"  {name:30} {rate:7.1f} tokens/s {mib:7.0f} MiB   {first}", flush=True)
     return rate, mib
 
 
-def compare(args, work, data):
-    rows = read_lines(work / data)
+def compare(args, shape, work, data):
+    rows = llamas.read_lines(work / data)
     tokens = sum(len(row["labels"]) for row in rows)
-    print(f"{args.shape}, {args.dtype}, threads {args.threads}, {data} samples: {tokens} tokens")
-    out = work / f"out-{data}"
+    shared = [f"--{name}={getattr(args, name)}" for name in ("threads", "dtype")]
+    out = work / f"out-{data}-{args.dtype}"
     flags = {"model": work / "model", "data": work / data, "out": out, "steps": args.steps + 1}
-    flags |= {"batch": len(rows), "threads": args.threads, "dtype": args.dtype, "device": "cpu"}
-    mib = peak_mib(["ddtrain", *(f"--{name}={value}" for name, value in flags.items())], work)
-    ours = report("ddtrain", tokens, read_lines(out / "metrics.jsonl"), mib)
+    flags |= {"batch": len(rows), "device": "cpu"}
+    mib = peak_mib(["ddtrain", *shared, *(f"--{k}={value}" for k, value in flags.items())], work)
+    ours = summarise("ddtrain", tokens, llamas.read_lines(out / "metrics.jsonl"), mib)
     theirs = []
-    for setting in args.settings:
+    for setting in SETTINGS if args.settings == ["all"] else args.settings or ["tuned, compiled"]:
         if len(rows) > 1 or "packed" not in setting:
-            mib = peak_mib(child(work, data, setting), work)
-            theirs.append(report(f"PEFT, {setting}", tokens, read_lines(work / "stdout"), mib))
+            task = [f"--steps={args.steps}", "--task", work, data, setting]
+            heap = llamas.KEPT_HEAP if "tuned" in setting else ""
+            mib = peak_mib([sys.executable, __file__, *shared, *task], work, GLIBC_TUNABLES=heap)
+            steps = llamas.read_lines(work / "stdout")
+            theirs.append(summarise(f"PEFT, {setting}", tokens, steps, mib))
     rate, mib = max(theirs)
-    print(f"  {ours[0] / rate:.2f}x PEFT's fastest, in {ours[1] / mib:.0%} of its memory")
+    samples = llamas.SAMPLES_NAME if data == "short" else f"a document of {tokens:,} tokens"
+    what = f"{shape} on {samples}, {args.dtype}, {args.threads} thread(s)"
+    target = 2 if args.dtype == "bf16" else 1
+    report(f"Training {what}", ours[0], "PEFT", rate, "tokens/s", target)
+    report(f"Memory for {what}", ours[1], "PEFT", mib, "MiB", target)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=["smollm2-135m", "llama-3.2-1b"], default="smollm2-135m")
+    parser.add_argument("--shapes", nargs="+", choices=llamas.SHAPES, default=llamas.SHAPES)
     parser.add_argument("--dtype", choices=["bf16", "f32"], default="bf16")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--seq-len", type=int, default=2048, help="of the long document")
-    parser.add_argument("--samples", type=int, default=8, help="short ones in a step")
-    parser.add_argument("--data", help="JSON Lines")
-    parser.add_argument("--prompt-field", default="question")
-    parser.add_argument("--response-field", default="answer")
+    parser.add_argument("--steps", type=int, help="after the warm-up: 3, or 1 on a larger model")
+    parser.add_argument("--seq-len", type=int, help="of the long document")
     parser.add_argument(
         "--workloads", nargs="+", choices=["long", "short"], default=["long", "short"]
     )
-    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
-    parser.add_argument("--task", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--settings", nargs="+", choices=[*SETTINGS, "all"])
+    parser.add_argument("--task", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.task:
-        work, *task = args.task
-        return train_with_peft(args, Path(work), *task) if task else prepare(args, Path(work))
-    with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
-        peak_mib(child(folder), Path(folder))
-        for data in args.workloads:
-            compare(args, Path(folder), data)
+        return train_with_peft(args, Path(args.task[0]), *args.task[1:])
+    steps = args.steps
+    for shape in args.shapes:
+        args.steps = steps or (1 if llamas.SHAPES[shape] else 3)
+        with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
+            llamas.prepare(shape, folder, args.seq_len or DOCUMENT_TOKENS[shape])
+            for data in args.workloads:
+                compare(args, shape, Path(folder), data)
 
 
 if __name__ == "__main__":

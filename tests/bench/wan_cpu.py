@@ -6,6 +6,7 @@
 On a GPU it takes the whole model and 81x480x832. Both sides train rank 32 on both attentions in
 bf16. Times are medians of whole optimizer steps after a warm-up. The rate counts the products that
 one pass needs, without recomputation. The limit is one large product in PyTorch: oneDNN on a CPU.
+There the peer runs in its fastest setting alone, unless --settings names others.
 """
 
 import argparse
@@ -15,6 +16,9 @@ import statistics
 import subprocess
 import sys
 import time
+
+from llamas import KEPT_HEAP
+from timing import report
 
 SHAPES = {
     "wan-1.3b": {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
@@ -140,9 +144,10 @@ def time_product(args):
     return {"flop_per_second": 4 * 2 * side**3 / seconds}
 
 
-def measure(command):
+def measure(command, **env):
     """The command's JSON and peak memory, or its last words. Each runs in a process of its own."""
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    child = subprocess.Popen(command, env={**os.environ, **env}, **pipes)
     lines = child.stdout.read().splitlines() or ["killed"]
     _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -152,10 +157,12 @@ def measure(command):
 
 
 def child(task):
-    return measure([sys.executable, __file__, *sys.argv[1:], "--task", task])
+    return measure(
+        [sys.executable, __file__, *sys.argv[1:], "--task", task], GLIBC_TUNABLES=KEPT_HEAP
+    )
 
 
-def report(args, name, result):
+def summarise(args, name, result):
     """Returns the seconds for a clip."""
     if "failed" in result:
         print(f"  {name:56} failed: {result['failed']}", flush=True)
@@ -175,11 +182,12 @@ def compare(args):
     )
     names = ["shape", "layers", "video", "batch", "steps", "threads", "device"]
     flags = [f"--{name}={getattr(args, name)}" for name in names]
-    ours = report(args, "ddtrain", measure(["ddtrain", "bench", "--json", *flags]))
-    theirs = {each: report(args, f"diffusers, {each}", child(each)) for each in args.settings}
+    ours = summarise(args, "ddtrain", measure(["ddtrain", "bench", "--json", *flags]))
+    theirs = {each: summarise(args, f"diffusers, {each}", child(each)) for each in args.settings}
     if USUAL in theirs:
         print(f"  {theirs[USUAL] / ours:.2f}x diffusers' usual setting")
-    print(f"  {min(theirs.values()) / ours:.2f}x diffusers' fastest")
+    what = f"Training {args.shape}, {args.layers} blocks, a clip of {tokens_of(args):,} tokens"
+    report(f"{what}, {args.device}", ours, "diffusers + PEFT", min(theirs.values()), "s")
     limit = child("product")["flop_per_second"]
     print(f"  {needed_flop(args) / ours / limit:.0%} of the limit, {limit / 1e12:.3f} TFLOP/s")
     return 1 if ours == float("inf") else 0
@@ -201,7 +209,7 @@ def main():
     args.layers = args.layers or (4 if on_cpu else SHAPES[args.shape]["num_layers"])
     args.video = args.video or ("17x320x320" if on_cpu else "81x480x832")
     args.batch = args.batch or (1 if on_cpu else 2)
-    args.settings = args.settings or SETTINGS[args.device]
+    args.settings = args.settings or SETTINGS[args.device][-1 if on_cpu else 0 :]
     if not args.task:
         return compare(args)
     import torch
