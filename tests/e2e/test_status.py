@@ -22,11 +22,11 @@ def watch():
     with tempfile.TemporaryDirectory() as folder:
         tmux = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
 
-        def start(job):
+        def start(job, **env):
             window = ["new-session", "-d", "-x", "80", "-y", "24", "-c", job.folder]
             command = [*job.via, "ddlaunch", "status", "--watch", job.name]
-            run(*tmux, *window, *command, env={**job.env, "LC_ALL": "C.UTF-8"})
-            return lambda: run(*tmux, "capture-pane", "-p", "-J").stdout
+            run(*tmux, *window, *command, env={**job.env, "LC_ALL": "C.UTF-8", **env})
+            return lambda *flags: run(*tmux, "capture-pane", "-p", "-J", *flags).stdout
 
         yield start
         run(*tmux, "kill-server", status=None)
@@ -48,6 +48,15 @@ def test_four_ranks_get_a_row_each_and_the_odd_one_stands_out(tmp_path, watch):
     assert re.search(r"\n! +2 \S+ +2 running +\d+ +\d+% +[▄-█]+ +86C +█+\n", picture)
     assert len(re.findall(r"\n +[013] \S+ +[013] running .* 35C +▁+(?=\n)", picture)) == 3
     assert "step time: " in picture and "is at 86 C" in picture
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_warned_row_is_red_unless_no_color_is_set(tmp_path, watch, no_color):
+    with Job(tmp_path, "--nproc-per-node", 2, "--no-python", "sh", "-c", BEATS, "-", 1, 1) as job:
+        job.stop_rank(1)
+        screen = watch(job, NO_COLOR=no_color)
+        picture_with(screen, "\n! +1 ")
+        assert ("\033[31m" in screen("-e")) == (not no_color)
 
 
 def test_256_ranks_fold_around_the_one_with_a_warning(cluster, watch):
