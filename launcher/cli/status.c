@@ -10,6 +10,7 @@
 #include "launcher/cli/status_view.h"
 #include "launcher/keeper/record.h"
 #include "launcher/keeper/view_protocol.h"
+#include "rendezvous/control.h"
 
 enum { JOBS_LISTED = 20, KEEPER_PATIENCE_SECONDS = 5 };
 
@@ -18,8 +19,16 @@ static void copy_field(json_t *to, const char *name, const json_t *from, const c
     json_object_set(to, name, json_object_get(from, key));
 }
 
+static bool is_within(const json_t *event, const char *key, int limit)
+{
+    return json_int_at(event, key) >= 0 && json_int_at(event, key) <= limit;
+}
+
 static void add_ranks(json_t *job, const json_t *event)
 {
+    if (!is_within(event, "count", SLOT_LIMIT) ||
+        !is_within(event, "first_rank", NODE_LIMIT * SLOT_LIMIT))
+        return; /* a damaged record */
     int attempts = json_int_at(event, "attempt") + 1;
     json_t *nodes = json_object_get(job, "nodes");
     if (attempts > json_int_at(job, "attempts")) {
@@ -215,8 +224,8 @@ static void print_row(const json_t *job)
     time_t started = (time_t)json_number_at(job, "started");
     char when[32];
     strftime(when, sizeof when, "%Y-%m-%d %H:%M", localtime(&started));
-    char *row = xasprintf("%-24s %-9s %-16s %.27s", json_text_at(job, "name"), json_text_at(job, "state"), when,
-           json_text_at(job, "command"));
+    char *row = xasprintf("%-24s %-9s %-16s %.27s", json_text_at(job, "name"),
+                          json_text_at(job, "state"), when, json_text_at(job, "command"));
     text_blank_controls(row, strlen(row), "");
     puts(row);
     free(row);

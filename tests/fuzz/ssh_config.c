@@ -13,6 +13,7 @@ static void make_plan(const struct config_file *config, char *home, struct desti
         REQUIRE(plan.host_name && plan.user && plan.known_as && plan.port > 0 &&
                 plan.port <= UINT16_MAX && plan.alive_seconds >= 0);
     plan_free(&plan);
+    plan_look_up(config, &(struct local_user){"me", home}, &destination, "proxyjump");
 }
 
 static void read_config(const char *text)

@@ -50,13 +50,20 @@ static bool has_too_many_values(const char *text, size_t length)
     return values > JSON_MAX_VALUES;
 }
 
+static bool is_one_of(char c, const char *set)
+{
+    return c && strchr(set, c);
+}
+
 enum half { NO_HALF, FIRST_HALF, SECOND_HALF };
 
 static enum half half_at(const char *at, const char *end)
 {
     if (end - at < ESCAPE_BYTES || memcmp(at, "\\u", 2) != 0 || tolower((uint8_t)at[2]) != 'd')
         return NO_HALF;
-    return memchr("89abAB", at[3], 6) ? FIRST_HALF : memchr("cdefCDEF", at[3], 8) ? SECOND_HALF : 0;
+    return is_one_of(at[3], "89abAB")     ? FIRST_HALF
+           : is_one_of(at[3], "cdefCDEF") ? SECOND_HALF
+                                          : NO_HALF;
 }
 
 static bool has_half_a_pair(const char *at, const char *end)
@@ -73,7 +80,7 @@ static bool has_half_a_pair(const char *at, const char *end)
 static const char *after_word(const char *at, const char *end)
 {
     const char *next = at;
-    while (next < end && (isalnum((uint8_t)*next) || memchr("+-.", *next, 3)))
+    while (next < end && (isalnum((uint8_t)*next) || is_one_of(*next, "+-.")))
         next++;
     return next > at ? next : at + 1;
 }
