@@ -29,7 +29,7 @@ KEPT_HEAP = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_th
 
 
 def prepare(shape, work, document_tokens):
-    """Writes `model`, `long` and `short`. Apart, since a child inherits its parent's peak memory."""
+    """Writes `model`, `long` and `short`. Apart: a child inherits its parent's peak memory."""
     command = [sys.executable, __file__, shape, work, str(document_tokens)]
     subprocess.run(command, check=True, env={**os.environ, "TQDM_DISABLE": "1"})
 

@@ -100,7 +100,7 @@ def peer_marks(task, *arguments):
 
 
 def our_training(work, steps):
-    """When each step ended and how long it took, and when all was saved. Step 2 is saved as well."""
+    """When each step ended and how long it took, and when all was saved. Step 2 is saved too."""
     flags = {"model": work / "model", "data": work / "one", "out": work / "ours", "steps": steps}
     command = ["ddtrain", "--device=cpu", *(f"--{name}={value}" for name, value in flags.items())]
     start, ends = time.monotonic(), []

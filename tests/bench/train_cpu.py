@@ -2,9 +2,9 @@
 
     python tests/bench/train_cpu.py [--shapes llama-3.2-1b] [--threads N] [--settings all]
 
-PEFT runs in the setting that was its fastest when all were tried; `--settings all` tries them again.
-Times are of the quickest whole optimizer step after a warm-up. Memory is the process's peak resident
-size, mapped weights included. llamas.py says where the samples come from.
+PEFT runs in the setting that proved its fastest; `--settings all` tries the others too. Times are
+of the quickest whole optimizer step after a warm-up. Memory is the process's peak resident size,
+mapped weights included. llamas.py says where the samples come from.
 """
 
 import argparse
@@ -134,7 +134,7 @@ def main():
     parser.add_argument("--shapes", nargs="+", choices=llamas.SHAPES, default=llamas.SHAPES)
     parser.add_argument("--dtype", choices=["bf16", "f32"], default="bf16")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--steps", type=int, help="after the warm-up: 3, or 1 on a larger model")
+    parser.add_argument("--steps", type=int, default=2, help="after the warm-up")
     parser.add_argument("--seq-len", type=int, help="of the long document")
     parser.add_argument(
         "--workloads", nargs="+", choices=["long", "short"], default=["long", "short"]
@@ -144,9 +144,7 @@ def main():
     args = parser.parse_args()
     if args.task:
         return train_with_peft(args, Path(args.task[0]), *args.task[1:])
-    steps = args.steps
     for shape in args.shapes:
-        args.steps = steps or (1 if llamas.SHAPES[shape] else 3)
         with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
             llamas.prepare(shape, folder, args.seq_len or DOCUMENT_TOKENS[shape])
             for data in args.workloads:
