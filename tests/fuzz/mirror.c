@@ -34,7 +34,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     REQUIRE(file_remove_tree(folder, &(struct error){0}) == 0 && rmdir(top) == 0);
     file_close(&stream.in_fd);
     file_close(&stream.out_fd);
-    buffer_free(&stream.frame);
+    stream_free(&stream);
     buffer_free(&kept);
     free(link);
     free(own);
