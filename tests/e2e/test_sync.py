@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import DEADLINE, run, wait_until
+from launching import wait_until_gone
 from numerics.kit import write_model, write_samples
 from ssh_lab import descendants, peak_memory_kib
 
@@ -370,11 +371,13 @@ def start_large_pull(project):
 
 def test_a_large_pull_takes_little_memory_and_can_be_interrupted(project):
     job = start_large_pull(project)
-    assert max(map(peak_memory_kib, descendants(job.pid))) < 30_000
+    processes = descendants(job.pid)
+    assert max(map(peak_memory_kib, processes)) < 30_000
     job.send_signal(signal.SIGINT)
     assert "--pull was interrupted" in job.communicate(timeout=DEADLINE)[1]
     assert job.returncode == 125
-    wait_until(lambda: os.listdir(project.dir / "out") == ["a"], "the part to be removed")
+    wait_until_gone(*processes)
+    assert os.listdir(project.dir / "out") == ["a"]
 
 
 def test_a_pull_that_loses_its_connection_logs_in_again(project):
