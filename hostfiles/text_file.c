@@ -24,7 +24,8 @@ int text_file_read(const char *path, text_line_cb *callback, void *context, stru
     struct buffer text = {0};
     int result = file_read(path, TEXT_FILE_LIMIT_BYTES, &text, error);
     if ((open_bytes += text.length) > TEXT_FILE_LIMIT_BYTES && result == 0)
-        result = error_set(error, "%s and the files that include it exceed %d MiB", path, TEXT_FILE_LIMIT_BYTES >> 20);
+        result = error_set(error, "%s and the files that include it exceed %d MiB", path,
+                           TEXT_FILE_LIMIT_BYTES >> 20);
     if (result == 0 && strlen(text.data) != text.length)
         result = error_set(error, "%s is UTF-16 or binary: save it as UTF-8", path);
     char *next = text.data;
@@ -33,7 +34,8 @@ int text_file_read(const char *path, text_line_cb *callback, void *context, stru
         next = end + (text_starts_with(end, "\r\n") ? 2 : *end != '\0');
         *end = '\0';
         if (end - line > TEXT_LINE_LIMIT_BYTES)
-            result = error_set(error, "%s:%d: a line is at most %d MiB", path, number, TEXT_LINE_LIMIT_BYTES >> 20);
+            result = error_set(error, "%s:%d: a line is at most %d MiB", path, number,
+                               TEXT_LINE_LIMIT_BYTES >> 20);
         else if (callback(context, trim(line), number, error) < 0)
             result = error_prefix(error, "%s:%d", path, number);
     }

@@ -202,7 +202,7 @@ static int check_choices(const struct flags *flags, struct job *job, struct erro
         check_choice(flags, FLAG_EVENT_LOG_HANDLER, "null", error) < 0 ||
         check_choice(flags, FLAG_LOGS_SPECS, "default", error) < 0 ||
         flags_get_duration(flags, FLAG_MONITOR_INTERVAL, &unused_ms, error) < 0 ||
- flags_get_duration(flags, FLAG_EXIT_BARRIER_TIMEOUT, &unused_ms, error) < 0)
+        flags_get_duration(flags, FLAG_EXIT_BARRIER_TIMEOUT, &unused_ms, error) < 0)
         return -1;
     job->numa_binding = flags_get(flags, FLAG_NUMA_BINDING);
     if (job->numa_binding && !binding_mode_is_known(job->numa_binding))

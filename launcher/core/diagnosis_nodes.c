@@ -68,7 +68,8 @@ static struct scene_node read_gpus(struct diagnosis *d, const json_t *node)
         vitals->index = json_int_at(gpu, "index");
         vitals->model = json_text_at(gpu, "model");
         json_unpack(json_object_get(gpu, "reading"), "[iiiiiibb]", &r->celsius, &r->percent,
-                    &r->clock_mhz, &r->throttle, &r->ecc_errors, &r->used_mib, &is_lost, &needs_reset);
+                    &r->clock_mhz, &r->throttle, &r->ecc_errors, &r->used_mib, &is_lost,
+                    &needs_reset);
         r->is_lost = is_lost;
         r->needs_reset = needs_reset;
     }
@@ -104,7 +105,9 @@ static void check_use(struct diagnosis *d, const json_t *node, const struct vita
         diagnosis_add(d, node, gpu->reading.used_mib < BUSY_MIB ? LEVEL_NOTE : LEVEL_FAIL,
                       "end what runs there, or leave the GPU out with --exclude HOST:GPU",
                       "GPU %d %s in use%s", gpu->index,
- gpu->reading.used_mib < 0 ? "is" : arena_printf(&d->arena, "has %d MiB", gpu->reading.used_mib),
+                      gpu->reading.used_mib < 0
+                          ? "is"
+                          : arena_printf(&d->arena, "has %d MiB", gpu->reading.used_mib),
                       pid ? arena_printf(&d->arena, ", by process %lld", json_integer_value(pid))
                           : "");
     }

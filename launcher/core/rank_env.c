@@ -110,8 +110,8 @@ void rank_env_for_rank(struct strv *env, const struct rank_env_facts *facts, int
 bool rank_env_looks_secret(const char *name)
 {
     /* Not --max-tokens, --tokenizer or NCCL_IB_PKEY. */
-    return fnmatch("*@(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL?(S)|[-_]KEY|_PSK|APIKEY)?([-_]*)", name,
-                   FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    return fnmatch("*@(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL?(S)|[-_]KEY|_PSK|APIKEY)?([-_]*)",
+                   name, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
 }
 
 enum travel rank_env_travel(const char *name)

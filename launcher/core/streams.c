@@ -59,7 +59,8 @@ bool streams_is_shown(const struct job *job, int local_rank, int stream)
 char *streams_tee_prefix(const struct job *job, const char *host, int rank, int local_rank)
 {
     struct arena arena = {0};
-    const struct template_value values[] = {{"role_name", job->role}, {"hostname", host},
+    const struct template_value values[] = {{"role_name", job->role},
+                                            {"hostname", host},
                                             {"rank", arena_printf(&arena, "%d", rank)},
                                             {"local_rank", arena_printf(&arena, "%d", local_rank)}};
     bool is_given = job->tee_prefix && *job->tee_prefix;

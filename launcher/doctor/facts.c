@@ -45,8 +45,8 @@ static json_t *describe_gpu(const struct gpu_health *health, int place)
     const struct gpu_reading *reading = &gpu->reading;
     return json_pack("{si so s[iiiiiibb] so}", "index", gpu->index, "model", json_text(gpu->model),
                      "reading", reading->celsius, reading->percent, reading->clock_mhz,
-                     reading->throttle, reading->ecc_errors, reading->used_mib, reading->is_lost, reading->needs_reset,
-                     "pids", pids);
+                     reading->throttle, reading->ecc_errors, reading->used_mib, reading->is_lost,
+                     reading->needs_reset, "pids", pids);
 }
 
 static void add_gpus(json_t *report, struct children *children)

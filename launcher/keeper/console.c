@@ -123,7 +123,8 @@ static char *make_label(const struct launch *launch, size_t host, int world_size
                         const struct channel_message *output)
 {
     if (launch->acts_as_torchrun && streams_is_teed(&launch->job, output->local_rank, output->code))
-        return streams_tee_prefix(&launch->job, launch->hosts.items[host].name, output->number, output->local_rank);
+        return streams_tee_prefix(&launch->job, launch->hosts.items[host].name, output->number,
+                                  output->local_rank);
     if (launch->acts_as_torchrun && (output->code == 1 || world_size == 1))
         return xstrdup("");
     return xasprintf("[%s:%d] ", launch->hosts.items[host].name, output->number);

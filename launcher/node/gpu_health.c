@@ -14,7 +14,7 @@ enum { TIMEOUT_MS = 15000, CONTEXT_LIMIT = 4096 };
 
 static const struct gpu_reading UNKNOWN = {VITALS_UNKNOWN, VITALS_UNKNOWN, VITALS_UNKNOWN,
                                            VITALS_UNKNOWN, VITALS_UNKNOWN, VITALS_UNKNOWN,
-                                           false, false};
+                                           false,          false};
 
 /* "[N/A]" and its kin are unknown. */
 static int next_number(char **row)
@@ -43,7 +43,8 @@ static void mark_lost(struct gpu_health *health, const char *line)
         const char *bus = health->list->items[i].bus_id;
         bus += text_starts_with(bus, "0000") && strlen(bus) > strlen("0000:00:00.0") ? 4 : 0;
         char *by_index = xasprintf(" GPU%d: ", health->list->items[i].index);
-        health->gpus[i].reading.is_lost |= (*bus && strcasestr(line, bus)) || strstr(line, by_index);
+        health->gpus[i].reading.is_lost |=
+            (*bus && strcasestr(line, bus)) || strstr(line, by_index);
         free(by_index);
     }
 }

@@ -75,10 +75,9 @@ static struct gpu_list parse_rows(const struct strv *lines)
     for (size_t i = 0; i < lines->count; i++) {
         const char *line = lines->items[i];
         char *fields = xstrdup(line);
-        bool is_fine =
-            is_row(line)
-                ? list.count < GPU_LIMIT && parse_line(fields, &list.items[list.count++], &list)
-                : !text_starts_with(line, GPUS_LOST_MESSAGE);
+        bool is_fine = is_row(line) ? list.count < GPU_LIMIT &&
+                                          parse_line(fields, &list.items[list.count++], &list)
+                                    : !text_starts_with(line, GPUS_LOST_MESSAGE);
         free(fields);
         if (!is_fine) {
             gpus_free(&list);

@@ -58,8 +58,11 @@ static int ask_git(const struct listing *listing, const char *folder, struct buf
 {
 #define LIST_FILES "ls-files", "-z", "--cached", "--others", "--exclude-standard", NULL
     char *scratch = (char *)listing->scratch;
-    /* What --pull brought could pass for a bare repository, whose settings name a command to run. */
-    char *own[] = {"git", "-c", "safe.bareRepository=explicit", "-c", "core.fsmonitor=", "-C", (char *)folder, LIST_FILES};
+    /* What --pull brought could pass for a bare repository, whose settings name a command to run.
+     */
+    char *own[] = {
+        "git",          "-c",      "safe.bareRepository=explicit", "-c", "core.fsmonitor=", "-C",
+        (char *)folder, LIST_FILES};
     char *create[] = {"git", "init", "-q", "--bare", "--template=", scratch, NULL};
     char *lent[] = {"git", "-C", (char *)folder, "--git-dir", scratch, "--work-tree=.", LIST_FILES};
     if (run_git(listing, own, out, error) == 0 && out->length && strcmp(out->data, "./") != 0)

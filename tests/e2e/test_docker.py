@@ -111,7 +111,9 @@ def test_a_container_has_what_nccl_and_the_user_need(hosts):
 
 def test_text_stays_text(hosts):
     for seed in range(5):
-        check_a_launch(f"image{seed}", hosts.workdir, lambda *words: in_image(hosts, "node1", *words))
+        check_a_launch(
+            f"image{seed}", hosts.workdir, lambda *words: in_image(hosts, "node1", *words)
+        )
 
 
 def test_locked_memory_is_unlimited_if_the_engine_allows_it(hosts):

@@ -291,7 +291,7 @@ def test_pull_does_not_write_through_a_link_here_and_brings_the_rest(project):
 def test_pulled_files_that_look_like_a_repository_run_nothing_here(project):
     project.write({"train.py": ""})
     config = f"[core]\nrepositoryformatversion=0\nworktree=.\nfsmonitor=touch {project.dir}/ran #"
-    make = 'git init -q . && touch a && git add a && mv .git/* . && touch objects/a refs/a'
+    make = "git init -q . && touch a && git add a && mv .git/* . && touch objects/a refs/a"
     project.launch("--pull", ".", "sh", "-c", f'{make}; echo "$0" >config', config, hosts="node1")
     assert "fsmonitor" in (project.dir / "config").read_text()
     project.write({"new.py": ""})
