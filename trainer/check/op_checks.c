@@ -461,6 +461,7 @@ const struct check op_checks[] = {
      false},
     {"linear, deep and wide", LINEAR(.rows = 7, .inputs = 2320, .outputs = {2192, 144}, .rank = 24),
      false},
+    {"linear, full panels", LINEAR(.rows = 7, .inputs = 512, .outputs = {2048}, .rank = 16), false},
     {"linear, no adapter", LINEAR(.rows = 301, .inputs = 144, .outputs = {208}), false},
     {"linear, inputs of changing sizes", check_changing_sizes,
      &(const struct linear_shape){.rows = 257, .inputs = 48, .outputs = {32}, .rank = 16},

@@ -276,8 +276,8 @@ VECTORISED static void forward_block(struct task *task)
 {
     const struct scratch *own = &task->scratch;
     struct operand q = as_right(transposed(per_query(task, own->q)), own->packs[0]);
-    float top[MAX_QUERIES], sum[MAX_QUERIES] = {0}, factors[MAX_QUERIES];
-    for (int i = 0; i < task->padded; i++)
+    float top[MAX_QUERIES], sum[MAX_QUERIES] = {0}, factors[MAX_QUERIES] = {0};
+    for (int i = 0; i < MAX_QUERIES; i++)
         top[i] = HIDDEN_SCORE;
     for (int first = 0; next_tile(task, first, TILE_SCORES); first += own->tile.keys) {
         find_scores(task, q, first);

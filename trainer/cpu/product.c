@@ -160,7 +160,7 @@ static void multiply_panel(const struct block *block, struct span panel)
 /* The size of equal pieces of at most `limit`, a multiple of the unit as the limit is. */
 static int piece_size(int whole, int limit, int unit)
 {
-    int pieces = (whole + limit - 1) / limit;
+    int pieces = whole > limit ? (whole + limit - 1) / limit : 1;
     return round_up((whole + pieces - 1) / pieces, unit);
 }
 
@@ -170,7 +170,8 @@ static void multiply_block(struct block *block)
     bool over_tokens = block->terms[0].a.column_step != 1;
     int unit = over_tokens ? 64 : 16;
     int depth = piece_size(block->whole_depth, over_tokens ? MAX_TOKEN_DEPTH : MAX_DEPTH, unit);
-    int room = smaller(PACKED_ELEMENTS / depth, MAX_PACKED_COLUMNS) / STRIP_COLUMNS * STRIP_COLUMNS;
+    int strips = PACKED_ELEMENTS / (round_up(depth, STRIP_ROW_UNIT) * STRIP_COLUMNS);
+    int room = smaller(strips * STRIP_COLUMNS, MAX_PACKED_COLUMNS);
     int width = piece_size(block->columns.count, room, STRIP_COLUMNS);
     for (int first = 0; first < block->whole_depth; first += depth) {
         block->depth =
@@ -202,8 +203,8 @@ static void cut(struct operand c, int threads, int *rows, int *columns)
 static void sum_by_tiles(struct cpu *cpu, const struct term *terms, int count, struct operand c,
                          enum matmul_mode mode)
 {
-    int depth = 0, rows = c.rows, columns = c.columns;
-    for (int t = 0; t < count; t++)
+    int depth = term_depth(terms), rows = c.rows, columns = c.columns;
+    for (int t = 1; t < count; t++)
         depth += term_depth(&terms[t]);
     cut(c, cpu->threads, &rows, &columns);
     rows = piece_size(rows, BLOCK_ROWS, ROW_UNIT);
