@@ -116,7 +116,8 @@ class Recorder:
     """One of PyTorch's flight recorders. The unnamed one is Gloo's."""
 
     def __init__(self, dump: Any, *backend: str) -> None:
-        self.dump = lambda with_entries, only_active: dump(with_entries, only_active, *backend)
+        self.dump = dump
+        self.backend = backend
         self.text = b""
         self.entered = 0
         self.is_pending = False
@@ -124,7 +125,7 @@ class Recorder:
         self.next_check = 0.0
 
     def read(self) -> None:
-        text = self.dump(False, False)
+        text = self.dump(False, False, *self.backend)
         if text == self.text:
             return
         self.text = text
@@ -141,7 +142,7 @@ class Recorder:
         """Gloo may finish two collectives out of order, and then its counts differ for good."""
         if self.is_pending and not self.is_checked and time.monotonic() >= self.next_check:
             start = time.thread_time()
-            self.is_pending = b'"retired":false' in self.dump(True, False)
+            self.is_pending = b'"retired":false' in self.dump(True, False, *self.backend)
             self.is_checked = True
             cost = time.thread_time() - start
             self.next_check = time.monotonic() + 2 * TIME_PER_COST * cost
