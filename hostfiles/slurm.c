@@ -107,8 +107,10 @@ static int parse_line(struct slurm_job *job, const char *line, struct error *err
 
 static void parse_late_line(struct slurm_job *job, const char *line)
 {
+    /* Slurm 22.05 refuses some steps of such a job unless they say --gpus too. 24.11, which writes
+     * gres/gpu here, never starts a step that says so on any node but the first. */
     if (text_starts_with(line, "   TresPerJob="))
-        job->has_gpu_total = strstr(line, "gpu") != NULL;
+        job->needs_gpu_total = strstr(line, "gres:gpu") != NULL;
     else if (text_starts_with(line, "   StdOut=") || text_starts_with(line, "   StdErr="))
         strv_add(&job->logs, strchr(line, '=') + 1);
 }

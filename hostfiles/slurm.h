@@ -9,7 +9,7 @@ struct slurm_job {
     char *state;
     char *partition, *qos; /* or NULL */
     bool is_batch, may_requeue;
-    bool has_gpu_total;                /* it asked with --gpus, so its steps must too */
+    bool needs_gpu_total;              /* its steps must ask with --gpus, not --gres */
     bool has_gpu_share;                /* a part of a GPU, through MPS or shards */
     int64_t start_s, end_s, preempt_s; /* Unix times; 0 for none */
     int restarts;

@@ -15,7 +15,7 @@ void srun_command(const struct slurm_job *job, const struct host *node, struct s
                " ");
     strv_take(argv, xasprintf("--nodelist=%s", node->name));
     if (node->allocated_gpus)
-        strv_take(argv, xasprintf("--%s%d", job->has_gpu_total ? "gpus=" : "gres=gpu:",
+        strv_take(argv, xasprintf("--%s%d", job->needs_gpu_total ? "gpus=" : "gres=gpu:",
                                   node->allocated_gpus));
     else if (slurm_job_has_gpus(job))
         strv_add(argv, "--gres=none");

@@ -44,6 +44,15 @@ TEST(gpus_are_counted_for_each_node_in_every_notation)
     slurm_job_free(&job);
 }
 
+TEST(steps_ask_for_a_total_of_gpus_only_where_slurm_needs_that)
+{
+    struct slurm_job old = parse("RUNNING", 0, "   TresPerJob=gres:gpu:7\n");
+    struct slurm_job recent = parse("RUNNING", 0, "   TresPerJob=gres/gpu:7\n");
+    assert_true(old.needs_gpu_total && !recent.needs_gpu_total);
+    slurm_job_free(&old);
+    slurm_job_free(&recent);
+}
+
 TEST(a_task_has_gpus_of_its_own_only_if_it_is_bound_to_them)
 {
     assert_int_equal(slurm_gpus_of_task("gpu:per_task:2"), 2);
@@ -109,6 +118,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gpus_are_counted_for_each_node_in_every_notation),
+        cmocka_unit_test(steps_ask_for_a_total_of_gpus_only_where_slurm_needs_that),
         cmocka_unit_test(a_task_has_gpus_of_its_own_only_if_it_is_bound_to_them),
         cmocka_unit_test(slurm_is_trusted_to_requeue_only_where_its_version_and_mode_say_so),
         cmocka_unit_test(each_way_of_ending_is_told_from_the_others),
