@@ -134,7 +134,9 @@ static ssh_session shake_hands(int fd, const struct plan *plan, const struct kno
         continue;
     if (status != SSH_OK) {
         if (!ssh_get_serverbanner(session))
-            give_up(DIRECT_DROPPED, "%s port %d hung up before the login (sshd's MaxStartups?)",
+            give_up(DIRECT_DROPPED,
+                    "%s port %d hung up before the login (sshd's MaxStartups or "
+                    "PerSourcePenalties?)",
                     plan->host_name, plan->port);
         give_up(DIRECT_HAND_OVER, "a key exchange that libssh failed (%s)", ssh_get_error(session));
     }

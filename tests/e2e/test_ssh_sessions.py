@@ -1,5 +1,6 @@
 """Sessions under strain: dropped logins, silent hosts, floods and slow readers."""
 
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -21,7 +22,7 @@ def test_logins_dropped_by_maxstartups_are_retried_and_run_once(lab, way):
     env = environment(DDLAUNCH_SSH="system" if way == "jump" else way)  # which shares no hop
     lab.run("ddsh", "-t", "60", "-w", "a[10-21]", f"echo %h >>{lab.dir}/ran", env=env)
     assert sorted((lab.dir / "ran").read_text().split()) == [f"a{k}" for k in range(10, 22)]
-    assert "MaxStartups" in (lab.dir / f"sshd-{port}.log").read_text()
+    assert "drop connection" in (lab.dir / f"sshd-{port}.log").read_text()
 
 
 @both_ways
@@ -46,7 +47,8 @@ def test_a_silent_host_times_out(lab, way):
 def test_a_connection_that_breaks_is_a_failure(lab, way):
     env = environment(DDLAUNCH_SSH=way)
     result = lab.run("ddsh", "-w", "node1", "kill -9 $PPID", status=255, env=env)
-    assert ("connection was lost" if way == "libssh" else "closed by remote") in result.stderr
+    words = "connection was lost" if way == "libssh" else "closed by remote|reset by peer"
+    assert re.search(words, result.stderr)
 
 
 @both_ways
