@@ -20,15 +20,16 @@ int file_read(const char *path, size_t limit_bytes, struct buffer *out, struct e
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return error_errno(error, "cannot open %s", path);
+    /* A file that is said to be too large still gets one read, since /sys says 4096 of each. */
     struct stat status;
-    bool is_too_large =
-        fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && (size_t)status.st_size > limit_bytes;
+    bool seems_too_large = fstat(fd, &status) == 0 && (size_t)status.st_size > limit_bytes;
     size_t start = out->length;
-    ssize_t got = 1;
-    while (got > 0 && !is_too_large && out->length - start <= limit_bytes) {
+    ssize_t got;
+    do {
         got = TEMP_FAILURE_RETRY(read(fd, buffer_reserve(out, READ_CHUNK_BYTES), READ_CHUNK_BYTES));
         buffer_grew(out, got > 0 ? (size_t)got : 0);
-    }
+    } while (got > 0 && out->length - start <= limit_bytes &&
+             !(seems_too_large && got == READ_CHUNK_BYTES));
     file_close(&fd);
     if (got < 0)
         return error_errno(error, "cannot read %s", path);

@@ -80,6 +80,15 @@ TEST(files_are_written_whole_and_read_to_a_limit)
     free(path);
 }
 
+TEST(a_file_in_sys_is_read_whatever_size_it_claims)
+{
+    struct error error;
+    struct buffer text = {0};
+    assert_int_equal(file_read("/sys/class/net/lo/ifindex", 32, &text, &error), 0);
+    assert_string_equal(buffer_text(&text), "1\n");
+    buffer_free(&text);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -88,6 +97,7 @@ int main(void)
         cmocka_unit_test(numbers_must_be_whole_and_in_range),
         cmocka_unit_test(addresses_know_their_networks),
         cmocka_unit_test(files_are_written_whole_and_read_to_a_limit),
+        cmocka_unit_test(a_file_in_sys_is_read_whatever_size_it_claims),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
