@@ -15,7 +15,7 @@ extern "C" {
 #include "base/error.h"
 
 /* Raised with every change to this table or the comm table, once a release has shipped them. */
-#define BACKEND_VERSION 1
+#define BACKEND_VERSION 2
 
 /* FP8 is for the frozen products alone; its activations are bf16. */
 enum precision { PRECISION_F32, PRECISION_BF16, PRECISION_FP8 };
