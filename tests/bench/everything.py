@@ -15,8 +15,8 @@ from harness import WORK
 
 HERE = Path(__file__).parent
 LEFT_OUT = {
-    *("everything", "llamas", "timing", "workstation"),  # not benchmarks
-    "train_gpu",  # scripts/test-gpu runs it
+    *("everything", "first_step", "llamas", "timing", "workstation"),  # not benchmarks
+    *("gpu_kernels", "train_gpu"),  # scripts/test-gpu runs them
     *("chaos", "watch"),  # long trials of what is found, with no peer
 }
 

@@ -46,8 +46,8 @@ TEST(gpus_are_counted_for_each_node_in_every_notation)
 
 TEST(steps_ask_for_a_total_of_gpus_only_where_slurm_needs_that)
 {
-    struct slurm_job old = parse("RUNNING", 0, "   TresPerJob=gres:gpu:7\n");
-    struct slurm_job recent = parse("RUNNING", 0, "   TresPerJob=gres/gpu:7\n");
+    struct slurm_job old = parse("RUNNING", 0, "   Command=x\n   TresPerJob=gres:gpu:7\n");
+    struct slurm_job recent = parse("RUNNING", 0, "   Command=x\n   TresPerJob=gres/gpu:7\n");
     assert_true(old.needs_gpu_total && !recent.needs_gpu_total);
     slurm_job_free(&old);
     slurm_job_free(&recent);
