@@ -9,12 +9,13 @@ import signal
 import subprocess
 import sys
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
 
 from docker_lab import PYTHON_MOUNTS, Engine, add_rdma, root_file_system
-from harness import TESTS, Cluster, run, wait_until
+from harness import DEADLINE, TESTS, Cluster, run, wait_until
 from launching import children_of
 from odd_text import check_a_launch
 from slurm_lab import Slurm
@@ -70,9 +71,12 @@ def with_gpus(hosts, inventory):
 def started(command, **options):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes, **options) as process:
+        deadline = threading.Timer(DEADLINE, process.kill)  # ends any read_until
+        deadline.start()
         try:
             yield process
         finally:
+            deadline.cancel()
             process.kill()
 
 
