@@ -44,6 +44,13 @@ void ending_stop(struct keeper *keeper, int signal, int exit_code, const char *t
     }
 }
 
+/* During the pull after a job's own end, there has been no signal that this one could repeat. */
+static bool is_repeat(const struct keeper *keeper, int number)
+{
+    return clock_now_ms() - keeper->stopped_ms < REPEAT_MS &&
+           (!keeper->results || keeper->stop.code == 128 + number);
+}
+
 void ending_signal(struct keeper *keeper, int number)
 {
     const char *name = sigabbrev_np(number);
@@ -59,8 +66,7 @@ void ending_signal(struct keeper *keeper, int number)
                     keeper->launch->acts_as_torchrun && number != SIGPIPE ? number : SIGTERM,
                     128 + number, text);
         free(text);
-    } else if ((number == SIGINT || number == SIGQUIT) &&
-               clock_now_ms() - keeper->stopped_ms >= REPEAT_MS) {
+    } else if ((number == SIGINT || number == SIGQUIT) && !is_repeat(keeper, number)) {
         ending_stop(keeper, SIGKILL, 0, "");
     }
 }
