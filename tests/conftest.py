@@ -1,12 +1,16 @@
 """Fixtures for the whole-program tests. They run what scripts/build installed."""
 
 import contextlib
+import signal
 
 import pytest
 
 from harness import Cluster
 from launching import Job
 from ssh_lab import Lab
+
+# A shell starts background jobs with SIGINT ignored, which our children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
