@@ -2,8 +2,6 @@
 
 #include <dirent.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 #include <xxhash.h>
 
 #include "base/reader.h"
@@ -73,9 +71,6 @@ int checkpoint_create(struct checkpoint *checkpoint, json_t *header, struct erro
     char *whole = realloc(file->data, length);
     if (!whole)
         return error_set(error, "out of host memory for a checkpoint of %zu MiB", length >> 20);
-    /* Training waits while this is filled, and most of that would go to faults of small pages. */
-    size_t into_page = (uintptr_t)whole % (size_t)getpagesize();
-    madvise(whole - into_page, length + into_page, MADV_HUGEPAGE);
     *file = (struct buffer){whole, length, length};
     point_into_body(checkpoint);
     return 0;
