@@ -39,7 +39,7 @@ def print_table(rows):
     for row in sorted(rows, key=lambda row: row["ratio"]):
         ratio, target = row["ratio"], row["target"]
         verdict = f"{target:g}×{', missed' if ratio < target else ''}" if target else ""
-        print("", *row["cells"], f"{ratio:.3g}×", verdict, "", sep=" | ")
+        print(f"| {' | '.join(row['cells'])} | {ratio:.3g}× | {verdict} |")
 
 
 def main(names):

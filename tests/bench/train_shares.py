@@ -42,11 +42,7 @@ def measure(cores):
     for rule, steps, skipped in (("equal", 3, 1), ("speed", STEPS, SETTLING_STEPS)):
         kit.run_ranks(*(rank_on(core, rule, steps=steps, shares=rule) for core in cores))
         together = rates[rule] = rate(rule, skipped)
-        last = kit.metrics(rule)[-1]
-        print(
-            f"--shares {rule}: {together:.0f} tokens/s, {together / sum(alone):.0%} of the sum; "
-            f"last loss {last['loss']:.4f}, grad_norm {last['grad_norm']:.4f}"
-        )
+        print(f"--shares {rule}: {together:.0f} tokens/s, {together / sum(alone):.0%} of the sum")
     what = "Training on two ranks, one held to half speed"
     report(what, rates["speed"], "equal shares", rates["equal"], "tokens/s")
 
