@@ -1,9 +1,7 @@
 """Floods of labelled lines at two sizes, and the memory that they take. Needs root."""
 
-import shutil
-
 from timing import report
-from workstation import PDSH, timed
+from workstation import PDSH, after_removing, timed
 
 from harness import Cluster
 
@@ -29,12 +27,9 @@ def over_ssh(cluster, megabytes):
 def on_one_machine(cluster, megabytes):
     flags = ["--standalone", "--nproc-per-node", "2", "--tee", "3", "--log-dir", "logs"]
     program = ["--no-python", "sh", "-c", lines(megabytes)]
-
-    def afresh(launcher):
-        shutil.rmtree(cluster.workdir / "logs", ignore_errors=True)
-        return [launcher, *flags, *program]
-
-    ours, peer = timed(cluster, [lambda: afresh("ddlaunch"), lambda: afresh("torchrun")], 2)
+    logs = [cluster.workdir / "logs"]
+    commands = [after_removing(logs, [name, *flags, *program]) for name in ("ddlaunch", "torchrun")]
+    ours, peer = timed(cluster, commands, 2)
     report(f"`--tee` of {megabytes} MB from each of 2 local ranks", ours, "torchrun", peer, "s")
 
 

@@ -6,7 +6,7 @@ import shutil
 import sys
 
 from timing import report
-from workstation import PDSH, ROUND_TRIP_MS, far_away, timed
+from workstation import PDSH, ROUND_TRIP_MS, after_removing, far_away, timed
 
 from harness import Cluster
 
@@ -26,15 +26,6 @@ def write_tree(folder, count, most_bytes):
         path = folder / f"part{number // 40}" / f"file{number}"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(generator.randbytes(most_bytes * (2 * number + 1) // (2 * count)))
-
-
-def after_removing(paths, command):
-    def prepared():
-        for path in paths:
-            shutil.rmtree(path, ignore_errors=True)
-        return command
-
-    return prepared
 
 
 def compare_sync(cluster, what):

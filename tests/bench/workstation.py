@@ -38,6 +38,15 @@ def timed(cluster, commands, repeats, cwd=None):
     return [time - entering for time in times]
 
 
+def after_removing(paths, command):
+    def prepared():
+        for path in paths:
+            shutil.rmtree(path, ignore_errors=True)
+        return command
+
+    return prepared
+
+
 def tmp_of(cluster, node):
     holder = (cluster.dir / "machines" / node / "pid").read_text().strip()
     return Path(f"/proc/{holder}/root/tmp")

@@ -8,24 +8,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { FRAME_BYTES = 1600, FRAMES_IN_FLIGHT = 1 << 16, NS_PER_MS = 1000000 };
+#include "base/clock.h"
+
+enum { FRAME_BYTES = 1600, FRAMES_IN_FLIGHT = 1 << 16 };
 
 static struct frame {
-    long long due_ns;
+    double due_s;
     int to;
     ssize_t length;
     char bytes[FRAME_BYTES];
 } frames[FRAMES_IN_FLIGHT];
-
-static long long now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000LL * NS_PER_MS + now.tv_nsec;
-}
 
 static int open_tap(const char *name)
 {
@@ -41,7 +35,7 @@ int main(int argc, char **argv)
 {
     if (argc != 4)
         return 2;
-    long long delay_ns = strtoll(argv[3], NULL, 10) * NS_PER_MS;
+    double delay_s = strtod(argv[3], NULL) / 1000;
     struct pollfd fds[] = {
         {open_tap(argv[1]), POLLIN, 0}, {open_tap(argv[2]), POLLIN, 0}, {STDIN_FILENO, POLLIN, 0}};
     for (size_t taken = 0, given = 0; !fds[2].revents;) {
@@ -51,17 +45,18 @@ int main(int argc, char **argv)
                 if ((frame->length = read(fds[side].fd, frame->bytes, FRAME_BYTES)) <= 0)
                     break;
                 frame->to = fds[!side].fd;
-                frame->due_ns = now_ns() + delay_ns;
+                frame->due_s = clock_now_seconds() + delay_s;
             }
-        long long wait_ns = 0;
+        double wait_s = 0;
         for (; given < taken; given++) {
             const struct frame *frame = &frames[given % FRAMES_IN_FLIGHT];
-            if ((wait_ns = frame->due_ns - now_ns()) > 0)
+            if ((wait_s = frame->due_s - clock_now_seconds()) > 0)
                 break;
             if (write(frame->to, frame->bytes, (size_t)frame->length) < 0)
                 warn("a frame was lost");
         }
-        struct timespec wait = {wait_ns / 1000 / NS_PER_MS, wait_ns % (1000LL * NS_PER_MS)};
+        time_t whole_s = (time_t)wait_s;
+        struct timespec wait = {whole_s, (long)((wait_s - (double)whole_s) * 1e9)};
         ppoll(fds, 3, given < taken ? &wait : NULL, NULL);
     }
     return 0;
