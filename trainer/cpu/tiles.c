@@ -62,11 +62,6 @@ static struct scratch *own_scratch(const struct cpu *cpu)
     return (struct scratch *)cpu->tiles.own + omp_get_thread_num();
 }
 
-static int pieces_of(int whole, int limit)
-{
-    return (whole + limit - 1) / limit;
-}
-
 /* The size of equal pieces of at most `limit`, a multiple of the unit as the limit is. */
 static int piece_size(int whole, int limit, int unit)
 {

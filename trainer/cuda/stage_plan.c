@@ -136,7 +136,7 @@ struct stage_call stage_largest_call(const struct workload *workload, bool ragge
         return ragged_call(workload->segments, longest, workload->rows);
     int batch = smaller(CALL_ROWS / TILE, workload->segments);
     int rows = longest < CALL_ROWS ? smaller(CALL_ROWS, batch * longest) : longest;
-    int length = (rows + batch - 1) / batch;
+    int length = pieces_of(rows, batch);
     return (struct stage_call){.batch = batch, .length = length, .rows = batch * length};
 }
 

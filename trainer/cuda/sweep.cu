@@ -302,11 +302,6 @@ template <bool rounds> static sweep_kernel kernel_for(const sweep *of)
                                    : sweep_strips<plain_source, 3, 0, rounds>;
 }
 
-static int pieces_of(int count, int piece)
-{
-    return (count + piece - 1) / piece;
-}
-
 size_t sweep_scratch_bytes(const struct gpu *gpu, const workload *workload)
 {
     size_t strips = pieces_of(workload->widest, STRIP_COLUMNS);

@@ -14,6 +14,11 @@ static inline int larger(int a, int b)
     return a > b ? a : b;
 }
 
+static inline int pieces_of(int whole, int piece)
+{
+    return (whole + piece - 1) / piece;
+}
+
 static inline void *block_array(struct block *block, size_t count, size_t size)
 {
     uintptr_t start = block->next;
