@@ -61,6 +61,8 @@ static int add_name(const char *name, struct strv *names, struct error *error)
 {
     if (name[0] == '-')
         return error_set(error, "a host name cannot start with '-': ssh would read an option");
+    if (strchr(name, '@'))
+        return error_set(error, "name the host without its user here");
     if (!hostlist_is_plain_name(name, ":%"))
         return error_set(error, "a host name holds only ASCII letters, digits and _ . - +");
     if (strpbrk(name, ":%") && !is_ipv6(name))
@@ -158,6 +160,8 @@ static int expand_rest(struct buffer *name, const char *rest, struct strv *names
 
 static int expand_term(const char *term, struct strv *names, struct error *error)
 {
+    if (strchr(term, '\033'))
+        return error_set(error, "the hosts hold a terminal's colour codes: list them without");
     size_t length = strlen(term);
     bool is_bracketed_address = term[0] == '[' && strcspn(term, "]") == length - 1 &&
                                 strchr(term, ':') != strrchr(term, ':');

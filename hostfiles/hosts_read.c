@@ -11,8 +11,6 @@
 #include "hostfiles/hostlist.h"
 #include "hostfiles/text_file.h"
 
-#define INCLUDE "#include"
-
 enum { INCLUDES_LIMIT = 64, SETTINGS_LIMIT_BYTES = 64 << 20, TEXT_OVERHEAD_BYTES = 32 };
 
 struct origin {
@@ -158,25 +156,14 @@ static int add_term(struct loader *loader, char *term, struct host settings, str
 
 static int read_line(void *context, char *text, int number, struct error *error);
 
-/* pdsh's "#include FILE". With more words it is a comment, and NULL is returned. */
-static const char *find_included_name(const char *text)
+/* Takes over the path. */
+static int include(struct loader *loader, char *path, struct error *error)
 {
-    if (!text_starts_with(text, INCLUDE))
-        return NULL;
-    text += strlen(INCLUDE);
-    const char *name = text + strspn(text, " \t");
-    return name > text && !strpbrk(name, " \t") ? name : NULL;
-}
-
-static int include(struct loader *loader, const char *name, struct error *error)
-{
-    if (++loader->include_count > INCLUDES_LIMIT)
-        return error_set(error, "more than %d includes", INCLUDES_LIMIT);
-    const char *outer = loader->path, *slash = strrchr(outer, '/');
-    bool is_path = name[0] == '/' || text_starts_with(name, "./") || text_starts_with(name, "../");
-    char *path = xasprintf("%.*s%s", slash && !is_path ? (int)(slash + 1 - outer) : 0, outer, name);
+    const char *outer = loader->path;
     loader->path = path;
-    int result = text_file_read(path, read_line, loader, error);
+    int result = ++loader->include_count > INCLUDES_LIMIT
+                     ? error_set(error, "more than %d includes", INCLUDES_LIMIT)
+                     : text_file_read(path, read_line, loader, error);
     loader->path = outer;
     free(path);
     return result;
@@ -185,7 +172,7 @@ static int include(struct loader *loader, const char *name, struct error *error)
 static int read_line(void *context, char *text, int number, struct error *error)
 {
     struct loader *loader = context;
-    const char *included = find_included_name(text);
+    char *included = text_file_find_include(text, loader->path);
     if (included)
         return include(loader, included, error);
     struct host_line line = {0};

@@ -6,14 +6,16 @@
 #include "base/strv.h"
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
+#define BLANKS " \t"
+#define INCLUDE "#include"
 
 static char *trim(char *line)
 {
     /* On any line, since files get joined with cat. */
     if (text_starts_with(line, BYTE_ORDER_MARK))
         line += strlen(BYTE_ORDER_MARK);
-    line += strspn(line, " \t");
-    for (size_t length = strlen(line); length && strchr(" \t", line[length - 1]);)
+    line += strspn(line, BLANKS);
+    for (size_t length = strlen(line); length && strchr(BLANKS, line[length - 1]);)
         line[--length] = '\0';
     return line;
 }
@@ -42,4 +44,18 @@ int text_file_read(const char *path, text_line_cb *callback, void *context, stru
     open_bytes -= text.length;
     buffer_free(&text);
     return result;
+}
+
+char *text_file_find_include(const char *line, const char *including)
+{
+    if (!text_starts_with(line, INCLUDE " ") && !text_starts_with(line, INCLUDE "\t"))
+        return NULL;
+    const char *name = line + strlen(INCLUDE) + strspn(line + strlen(INCLUDE), BLANKS);
+    const char *end = name + strcspn(name, BLANKS), *rest = end + strspn(end, BLANKS);
+    if (*rest && *rest != '#')
+        return NULL;
+    const char *slash = strrchr(including, '/');
+    bool is_path = name[0] == '/' || text_starts_with(name, "./") || text_starts_with(name, "../");
+    return xasprintf("%.*s%.*s", slash && !is_path ? (int)(slash + 1 - including) : 0, including,
+                     (int)(end - name), name);
 }

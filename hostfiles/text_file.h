@@ -10,3 +10,7 @@ typedef int text_line_cb(void *context, char *line, int number, struct error *er
 
 /* Stops at the callback's first failure, and puts the file and the line before its words. */
 int text_file_read(const char *path, text_line_cb *callback, void *context, struct error *error);
+
+/* The file that pdsh's "#include FILE" names, or NULL for any other line, such as a comment that
+ * starts with that word. A plain name lies beside `including`. The caller frees it. */
+char *text_file_find_include(const char *line, const char *including);

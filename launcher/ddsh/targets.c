@@ -84,18 +84,17 @@ static int line_cb(void *context, char *line, int number, struct error *error)
 {
     (void)number;
     const struct file_reading *reading = context;
-    if (!text_starts_with(line, "#include ") && !text_starts_with(line, "#include\t"))
+    char *path = text_file_find_include(line, reading->path);
+    if (!path)
         return add_terms(reading->targets, strsep(&line, "#"), reading->exclude, error);
-    if (reading->depth == INCLUDE_DEPTH_LIMIT)
-        return error_set(error, "#include goes deeper than %d files", INCLUDE_DEPTH_LIMIT);
-    if (++reading->targets->include_count > INCLUDES_LIMIT)
-        return error_set(error, "more than %d includes", INCLUDES_LIMIT);
-    const char *name = line + strlen("#include"), *slash = strrchr(reading->path, '/');
-    name += strspn(name, " \t");
-    int folder_length = slash && name[0] != '/' ? (int)(slash + 1 - reading->path) : 0;
-    char *path = xasprintf("%.*s%s", folder_length, reading->path, name);
     struct file_reading inner = {reading->targets, path, reading->exclude, reading->depth + 1};
-    int result = text_file_read(path, line_cb, &inner, error);
+    int result;
+    if (inner.depth > INCLUDE_DEPTH_LIMIT)
+        result = error_set(error, "#include goes deeper than %d files", INCLUDE_DEPTH_LIMIT);
+    else if (++reading->targets->include_count > INCLUDES_LIMIT)
+        result = error_set(error, "more than %d includes", INCLUDES_LIMIT);
+    else
+        result = text_file_read(path, line_cb, &inner, error);
     free(path);
     return result;
 }

@@ -42,6 +42,7 @@ TARGETS = [
     "-w a.example,b.example -K",
     "-w a.example,b.test,10.0.0.1",
     "-N -w a,b",
+    "-w ^site/all",
     "-x n2",
     "-w /2/",
     "",
@@ -52,6 +53,8 @@ TARGETS = [
 def test_targets_labels_and_parameters_are_pdshs(tmp_path, targets):
     (tmp_path / "hosts").write_text("# rack 1\nn[1-2] n4,m # spare\n\n")
     (tmp_path / "outer").write_text("#include hosts\ny\n")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/all").write_text("#include ./hosts\n#include more of them later\nz\n")
     command = [*EXEC, *targets.split(), "echo", "%h %u %n 100%% %x"]
     options = {"cwd": tmp_path, "input": "s1\ns2\n", "env": environment(WCOLL="hosts")}
     expected = lines(run("pdsh", *command, **options).stdout)

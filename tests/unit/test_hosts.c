@@ -119,6 +119,8 @@ TEST(ambiguous_lines_give_file_line_and_cause)
     check("-oProxyCommand@a", "!not a user name");
     check("ann@-F", "!ssh would read an option");
     check("a\n^b", "!not among the job's hosts: b");
+    check("a\n^ann@a", "!name the host without its user");
+    check("\033[32ma\033[0m", "!hosts:1: the hosts hold a terminal's colour codes");
     check("# a\n", "!hosts names no hosts");
     check_path("missing", NULL, NULL, "!cannot open missing");
 
@@ -132,6 +134,8 @@ TEST(pdsh_includes_are_followed)
     scratch_write("site/all", "a\n#include rack\nd\n");
     scratch_write("site/rack", "b,c\n");
     check_path("site/all", NULL, NULL, "a; b; c; d");
+    scratch_write("site/noted", "#include rack  # the new one\n");
+    check_path("site/noted", NULL, NULL, "b; c");
     scratch_write("site/rack", "\nb[\n");
     check_path("site/all", NULL, NULL, "!site/all:2: site/rack:2: 'b['");
     check("#include hosts\n", "!more than 64 includes");
