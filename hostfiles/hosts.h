@@ -18,6 +18,7 @@ struct host {
     char *workdir; /* or NULL */
     bool spare;
     int allocated_gpus; /* by Slurm */
+    int slurm_part;     /* its component of a heterogeneous job */
     struct strv env;    /* NAME=VALUE */
 };
 

@@ -64,19 +64,24 @@ static int count_gpus(const char *resources)
     return count < HOSTS_SLOTS_LIMIT ? count : HOSTS_SLOTS_LIMIT;
 }
 
-static int add_nodes(struct hosts *nodes, const char *line, struct error *error)
+static int add_nodes(struct slurm_job *job, int part, const char *line, struct error *error)
 {
+    struct hosts *nodes = &job->nodes;
     size_t first = nodes->count;
     char *list = word(line, "Nodes=");
     int result = hosts_add_list(nodes, list, error);
     free(list);
-    for (size_t i = first; i < nodes->count; i++)
+    for (size_t i = first; i < nodes->count; i++) {
         nodes->items[i].allocated_gpus = count_gpus(field(line, "GRES="));
+        nodes->items[i].slurm_part = part;
+    }
+    job->has_gpu_share |=
+        fnmatch("?(*,)@(mps|shard)[:(]*", field(line, "GRES="), FNM_EXTMATCH) == 0;
     return result;
 }
 
 /* A line is known by its first key, since others hold the user's own text, such as the name. */
-static int parse_line(struct slurm_job *job, const char *line, struct error *error)
+static void parse_line(struct slurm_job *job, const char *line)
 {
     if (text_starts_with(line, "JobState=") && !job->state) {
         job->state = word(line, "JobState=");
@@ -97,21 +102,16 @@ static int parse_line(struct slurm_job *job, const char *line, struct error *err
         job->end_s = number(line, "EndTime=");
     } else if (text_starts_with(line, "Preempt")) {
         job->preempt_s = number(line, "PreemptTime=");
-    } else if (text_starts_with(line, "Nodes=")) {
-        job->has_gpu_share |=
-            fnmatch("?(*,)@(mps|shard)[:(]*", field(line, "GRES="), FNM_EXTMATCH) == 0;
-        return add_nodes(&job->nodes, line, error);
     }
-    return 0;
 }
 
-static void parse_late_line(struct slurm_job *job, const char *line)
+static void parse_late_line(struct slurm_job *job, int part, const char *line)
 {
     /* Slurm 22.05 refuses some steps of such a job unless they say --gpus too. 24.11, which writes
      * gres/gpu here, never starts a step that says so on any node but the first. */
     if (text_starts_with(line, "   TresPerJob="))
-        job->needs_gpu_total = strstr(line, "gres:gpu") != NULL;
-    else if (text_starts_with(line, "   StdOut=") || text_starts_with(line, "   StdErr="))
+        job->needs_gpu_total[part] = strstr(line, "gres:gpu") != NULL;
+    else if (!part && fnmatch("   Std@(Out|Err)=*", line, FNM_EXTMATCH) == 0)
         strv_add(&job->logs, strchr(line, '=') + 1);
 }
 
@@ -123,15 +123,22 @@ int slurm_job_parse(const char *text, struct slurm_job *job, struct error *error
     strv_split(&lines, text, "\n");
     /* From Command= on come the user's own texts, which may be whole scripts, as with --wrap. */
     bool is_late = false;
+    int part = 0;
     for (size_t i = 1; i < lines.count && result == 0; i++) {
-        const char *line = lines.items[i];
-        if (fnmatch("JobId=[0-9]* *", line, 0) == 0)
-            break; /* the next part of a heterogeneous job */
+        const char *line = lines.items[i], *rest = line + strspn(line, " ");
         is_late |= text_starts_with(line, "   Command=");
-        if (is_late)
-            parse_late_line(job, line);
-        else if (*line == ' ')
-            result = parse_line(job, line + strspn(line, " "), error);
+        if (fnmatch("JobId=[0-9]* HetJobId=*", line, 0) == 0 && part + 1 < SLURM_PART_LIMIT) {
+            part++;
+            is_late = false;
+        } else if (fnmatch("JobId=[0-9]* *", line, 0) == 0) {
+            break;
+        } else if (is_late) {
+            parse_late_line(job, part, line);
+        } else if (rest > line && text_starts_with(rest, "Nodes=")) {
+            result = add_nodes(job, part, rest, error);
+        } else if (rest > line && !part) {
+            parse_line(job, rest);
+        }
     }
     strv_free(&lines);
     return result == 0 && !job->state ? error_set(error, "scontrol gave no JobState") : result;

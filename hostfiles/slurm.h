@@ -5,17 +5,20 @@
 
 #include "hostfiles/hosts.h"
 
+enum { SLURM_PART_LIMIT = 128 }; /* components of a heterogeneous job, as in Slurm */
+
+/* Of a heterogeneous job, the nodes are those of all components, and the rest is the first's. */
 struct slurm_job {
     char *state;
     char *partition, *qos; /* or NULL */
     bool is_batch, may_requeue;
-    bool needs_gpu_total;              /* its steps must ask with --gpus, not --gres */
-    bool has_gpu_share;                /* a part of a GPU, through MPS or shards */
-    int64_t start_s, end_s, preempt_s; /* Unix times; 0 for none */
+    bool needs_gpu_total[SLURM_PART_LIMIT]; /* steps must ask with --gpus, not --gres */
+    bool has_gpu_share;                     /* a part of a GPU, through MPS or shards */
+    int64_t start_s, end_s, preempt_s;      /* Unix times; 0 for none */
     int restarts;
     bool has_time_limit, has_run_out, has_failed_node;
     struct strv logs;   /* the batch script's output files */
-    struct hosts nodes; /* with their allocated_gpus */
+    struct hosts nodes; /* with their allocated_gpus and slurm_part */
 };
 
 /* Free the job after a failure too. */

@@ -8,6 +8,7 @@
 #include "hostfiles/hostlist.h"
 #include "launcher/cli/slurm_step.h"
 #include "launcher/spawn/srun.h"
+#include "launcher/sync/tree.h"
 
 enum { DDTRAIN_SAVE_BEFORE_MS = 120000, SHARE_OF_TIME_LIMIT = 4 };
 
@@ -76,13 +77,15 @@ static int use_allocation(const struct flags *flags, struct launch *launch, stru
     if (!slurm_job_is_live(job) || !job->nodes.count)
         return error_set(error, "Slurm job %s is %s; unset SLURM_JOB_ID to run outside it",
                          launch->slurm.id, job->state);
-    if (flags_get(flags, FLAG_INCLUDE) || flags_get(flags, FLAG_EXCLUDE))
-        return error_set(error, "Slurm chooses the GPUs; -w and -x can choose among its nodes");
+    if (flags_get(flags, FLAG_INCLUDE))
+        return error_set(error, "Slurm chooses the GPUs; -w, -x and --exclude can leave some out");
     launch->hosts.items = xcalloc(job->nodes.count, sizeof *launch->hosts.items);
     for (const struct host *node = job->nodes.items; node < job->nodes.items + job->nodes.count;
          node++)
         launch->hosts.items[launch->hosts.count++] =
-            (struct host){.name = xstrdup(node->name), .allocated_gpus = node->allocated_gpus};
+            (struct host){.name = xstrdup(node->name),
+                          .allocated_gpus = node->allocated_gpus,
+                          .slurm_part = node->slurm_part};
     if (settings_hosts(flags, launch, error) < 0)
         return -1;
     launch->spawner = SPAWNER_SRUN;
@@ -102,8 +105,11 @@ static const char *find_ddtrain_checkpoints(const struct flags *flags, struct ar
             out = strchr(*word, '=') ? strchr(*word, '=') + 1 : word[1];
     if (!out || strcmp(basename(flags->command.items[0]), "ddtrain") != 0)
         return NULL;
-    return workdir && *out != '/' ? arena_printf(arena, "%s/%s/checkpoints", workdir, out)
-                                  : arena_printf(arena, "%s/checkpoints", out);
+    char *folder = tree_expand_home(workdir && *out != '/' ? workdir : "");
+    const char *checkpoints =
+        arena_printf(arena, "%s%s%s/checkpoints", folder, *folder ? "/" : "", out);
+    free(folder);
+    return checkpoints;
 }
 
 static int set_saving(const struct flags *flags, struct launch *launch, struct error *error)

@@ -42,6 +42,10 @@ static void detach(struct keeper *keeper)
         keeper->notices,
         "job %s is running; follow it with `ddlaunch attach %s`, end it with `ddlaunch stop %s`",
         name, name, name);
+    if (keeper->launch->slurm.id)
+        notices_say(keeper->notices,
+                    "WARNING: it dies with Slurm job %s, which ends when its script or shell does",
+                    keeper->launch->slurm.id);
     viewers_release_owner(keeper->viewers);
     keeper->has_detached = true;
     attempts_input(keeper, (struct blob){0});

@@ -32,6 +32,15 @@ const char *site_workdir(const struct site *site)
     return site->host->workdir ? site->host->workdir : site->setting->launch->job.workdir;
 }
 
+/* Less those that --exclude takes out. */
+static int count_allocated_gpus(const struct host *host)
+{
+    int count = host->allocated_gpus;
+    for (const char *next = host->gpus; next && *next && count; next++)
+        count -= *next == '^';
+    return count;
+}
+
 static void send_job(struct site *site)
 {
     const struct launch *launch = site->setting->launch;
@@ -41,7 +50,7 @@ static void send_job(struct site *site)
     job->host = host->name;
     job->is_spare = host->spare;
     job->gpus = host->gpus;
-    job->allocated_gpus = host->allocated_gpus;
+    job->allocated_gpus = count_allocated_gpus(host);
     job->iface = host->iface;
     job->workdir = site_workdir(site);
     if (!launch->slots_are_given && host->slots)

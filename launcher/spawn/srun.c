@@ -14,8 +14,11 @@ void srun_command(const struct slurm_job *job, const struct host *node, struct s
                "--cpu-bind=none --mpi=none --export=ALL --unbuffered --quiet",
                " ");
     strv_take(argv, xasprintf("--nodelist=%s", node->name));
+    if (node->slurm_part)
+        strv_take(argv, xasprintf("--het-group=%d", node->slurm_part));
     if (node->allocated_gpus)
-        strv_take(argv, xasprintf("--%s%d", job->needs_gpu_total ? "gpus=" : "gres=gpu:",
+        strv_take(argv, xasprintf("--%s%d",
+                                  job->needs_gpu_total[node->slurm_part] ? "gpus=" : "gres=gpu:",
                                   node->allocated_gpus));
     else if (slurm_job_has_gpus(job))
         strv_add(argv, "--gres=none");

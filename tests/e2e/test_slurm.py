@@ -131,6 +131,25 @@ def test_w_and_x_narrow_the_allocation(slurm):
     assert "n9" in launch("-w", "n9", status=2).stderr
 
 
+def test_the_advice_to_leave_out_a_sick_gpu_can_be_followed(slurm):
+    launch = ["ddlaunch", "--exclude=n2:1", "sh", "-c", SHOW]
+    result = salloc(slurm, "-N2 -w n[1-2] --gres=gpu:3", *launch)
+    assert ranks(result.stdout) == ["n1:0,1,2"] * 3 + ["n2:0,2"] * 2
+    assert result.stderr == ""
+
+
+def test_a_heterogeneous_job_uses_all_of_its_components(slurm):
+    request = "-wn1 --gres=gpu:1 : -wn2 --gpus=2 : -wn3"
+    result = salloc(slurm, request, "ddlaunch", "sh", "-c", SHOW)
+    assert ranks(result.stdout) == ["n1:0", "n2:0,1", "n2:0,1", "n3:"]
+    assert result.stderr == ""
+
+
+def test_a_detached_job_is_said_to_die_with_its_allocation(slurm):
+    script = "ddlaunch --detach --name brief true && ddlaunch attach brief"
+    assert "it dies with Slurm job" in salloc(slurm, "-N1", "sh", "-c", script).stderr
+
+
 def test_others_gpus_stay_hidden_whatever_sinfo_is_set_to_show(slurm):
     env = {"SINFO_PARTITION": "none", "CUDA_VISIBLE_DEVICES": "0,1"}
     result = salloc(slurm, "-w n1", "ddlaunch", "sh", "-c", SHOW, env=env)
@@ -349,7 +368,7 @@ def test_ddtrain_is_requeued_at_the_time_limit_only_with_a_new_checkpoint(slurm)
     write_samples(slurm.workdir / "data.jsonl", 23)
     (slurm.workdir / "ddtrain").write_text("#!/bin/sh\nwhile echo stuck; do sleep 1; done\n")
     (slurm.workdir / "ddtrain").chmod(0o755)
-    launch = "ddlaunch --save-before 51"
+    launch = f"ddlaunch --save-before 51 '--workdir=~/{slurm.workdir.name}'"
     good = slurm.submit("-t1", " ".join([launch, *command(steps=10**6)]))
     stuck = slurm.submit("-t1 -o stuck", f"{launch} ./ddtrain --out elsewhere")
     slurm.wait_for_log("requeueing")

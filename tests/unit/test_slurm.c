@@ -20,7 +20,7 @@ static struct slurm_job parse(const char *state, int restarts, const char *more)
 
 TEST(gpus_are_counted_for_each_node_in_every_notation)
 {
-    static const int expected[] = {4, 4, 3, 2, 0, 0, 2};
+    static const int expected[] = {4, 4, 3, 2, 0, 0, 2, 1};
     struct slurm_job job =
         parse("RUNNING", 0,
               "   NumNodes=6 NumCPUs=6\n"
@@ -33,12 +33,14 @@ TEST(gpus_are_counted_for_each_node_in_every_notation)
               "   Command=(null)\n"
               "   SubmitLine=sbatch --wrap=\nStartTime=$(date)\n   Nodes=2\nJobId=$1\n"
               "   StdOut=/my logs/out\n"
-              "JobId=8 HetJobId=7\n"
-              "     Nodes=other CPU_IDs=0 Mem=0 GRES=\n");
+              "JobId=8 HetJobId=7 HetJobOffset=1\n"
+              "   StartTime=1 EndTime=2\n"
+              "     Nodes=other CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:5)\n");
     assert_int_equal(job.nodes.count, COUNT_OF(expected));
     for (size_t i = 0; i < COUNT_OF(expected); i++)
         assert_int_equal(job.nodes.items[i].allocated_gpus, expected[i]);
     assert_true(job.has_gpu_share);
+    assert_true(job.nodes.items[6].slurm_part == 0 && job.nodes.items[7].slurm_part == 1);
     assert_string_equal(job.logs.items[0], "/my logs/out");
     assert_true(job.has_time_limit && job.end_s == 1300 && slurm_job_is_live(&job));
     slurm_job_free(&job);
@@ -48,7 +50,7 @@ TEST(steps_ask_for_a_total_of_gpus_only_where_slurm_needs_that)
 {
     struct slurm_job old = parse("RUNNING", 0, "   Command=x\n   TresPerJob=gres:gpu:7\n");
     struct slurm_job recent = parse("RUNNING", 0, "   Command=x\n   TresPerJob=gres/gpu:7\n");
-    assert_true(old.needs_gpu_total && !recent.needs_gpu_total);
+    assert_true(old.needs_gpu_total[0] && !recent.needs_gpu_total[0]);
     slurm_job_free(&old);
     slurm_job_free(&recent);
 }
