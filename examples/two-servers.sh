@@ -13,11 +13,15 @@ shift
 cache=${HF_HOME:-$HOME/.cache/huggingface}
 mkdir -p "$cache"
 
-rdma=
-[ ! -d /dev/infiniband ] || rdma='--device /dev/infiniband --ulimit memlock=-1'
+devices=
+[ ! -d /dev/infiniband ] || devices='--device /dev/infiniband --ulimit memlock=-1'
+# Or a `systemctl daemon-reload` could take the GPUs from the running container.
+for file in /dev/nvidia[0-9]* /dev/nvidiactl /dev/nvidia-uvm; do
+  [ ! -e "$file" ] || devices="$devices --device $file"
+done
 
 # shellcheck disable=SC2086
-exec docker run --rm --gpus all --network host --shm-size 16g $rdma --stop-timeout 40 \
+exec docker run --rm --gpus all --network host --shm-size 16g $devices --stop-timeout 40 \
   --user "$(id -u):$(id -g)" --env USER --env HOME=/tmp --volume "$PWD:/work" \
   --volume "$cache:/hf" --env HF_HOME=/hf --env DDLAUNCH_SECRET \
   "${IMAGE:-ddlaunch}" --nnodes 2 --nproc-per-node gpu --rdzv-endpoint "$first:29400" "$@"

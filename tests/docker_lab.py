@@ -24,10 +24,23 @@ mkdir /run/dev && cp -a /dev/null /dev/zero /dev/urandom /dev/ptmx /run/dev &&
 mkdir /run/dev/infiniband /run/dev/shm /run/dev/pts &&
 mknod /run/dev/infiniband/uverbs0 c 1 3 && mount --bind /run/dev /dev
 """
+# After ADD_RDMA, which gives the host a /dev of its own.
+ADD_GPU_DEVICES = """
+for name in 0 1 ctl -uvm; do mknod /dev/nvidia$name c 1 3; done
+mount -t tmpfs tmpfs /proc/driver && mkdir -p /proc/driver/nvidia/gpus && cd /proc/driver/nvidia/gpus
+mkdir 0000:1a:00.0 0000:22:00.0
+echo 'Device Minor:  1' >0000:1a:00.0/information
+echo 'Device Minor:  0' >0000:22:00.0/information
+"""
 
 
 def add_rdma(cluster, node, state="4: ACTIVE"):
     cluster.on(node, "sh", "-c", ADD_RDMA, "-", state)
+
+
+def add_gpu_devices(cluster, node):
+    """The driver's files for two GPUs of the stand-in nvidia-smi, numbered the other way round."""
+    cluster.on(node, "sh", "-ec", ADD_GPU_DEVICES)
 
 
 def libraries(*programs):

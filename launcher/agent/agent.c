@@ -11,6 +11,7 @@
 #include "launcher/agent/membership.h"
 #include "launcher/agent/ranks.h"
 #include "launcher/agent/surroundings.h"
+#include "launcher/sync/tree.h"
 #include "rendezvous/timer.h"
 
 enum {
@@ -214,7 +215,8 @@ static int open_for_work(struct agent *agent, struct error *error)
                                                                    set_outcome};
     static const struct ranks_handlers ranks_handlers = {rank_exited_cb, ranks_idle_cb,
                                                          ranks_stuck_cb};
-    agent->output = output_create(agent->base, agent->session, &agent->job, error);
+    agent->output =
+        output_create(agent->base, agent->session, &agent->job, &agent->node.env, error);
     if (!agent->output ||
         !(agent->membership = membership_create(&agent->node, &membership_handlers, agent, error)))
         return -1;
@@ -255,6 +257,9 @@ static void message_cb(void *context, const struct channel_message *message)
     if (message->type == CHANNEL_JOB && !agent->has_job && message->job.command.count) {
         agent->has_job = true;
         agent->job = channel_copy(message, &agent->arena).job;
+        char *log_dir = tree_expand_home(agent->job.log_dir);
+        agent->job.log_dir = arena_strdup(&agent->arena, log_dir);
+        free(log_dir);
         prepare_node(&agent->node, agent->children, agent->session, &agent->job, prepared_cb,
                      agent);
     } else if (container_is_up(agent->container)) {

@@ -10,12 +10,6 @@
 #include "base/file.h"
 #include "launcher/agent/log_folders.h"
 
-static const char *variable(const struct prepared *node, const char *name)
-{
-    const char *value = strv_getenv(&node->env, name);
-    return value && *value ? value : NULL;
-}
-
 /* A folder that cannot be made is left to the program, which may not need it. */
 static bool share_folder(struct container_plan *plan, const char *path)
 {
@@ -30,9 +24,9 @@ static bool share_folder(struct container_plan *plan, const char *path)
 static void share_caches(struct container_plan *plan, const struct prepared *node)
 {
     static const char *const names[] = {"HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"};
-    const char *caches = variable(node, "XDG_CACHE_HOME"), *home = getenv("HOME");
+    const char *caches = prepared_variable(node, "XDG_CACHE_HOME"), *home = getenv("HOME");
     for (size_t i = 0; i < COUNT_OF(names); i++) {
-        const char *path = variable(node, names[i]);
+        const char *path = prepared_variable(node, names[i]);
         if (!path && i == 0 && (caches || home))
             path = arena_printf(&plan->arena, "%s/%shuggingface", caches ? caches : home,
                                 caches ? "" : ".cache/");
@@ -71,6 +65,7 @@ static int choose_gpus(struct container_plan *plan, const struct prepared *node,
     if (node->gpus.count)
         plan->run.gpus =
             visible || node->job->is_under_slurm ? gpus_join_uuids(&node->gpus) : xstrdup("all");
+    gpus_list_devices(&node->gpus, &plan->run.gpu_devices);
     return 0;
 }
 
@@ -102,13 +97,24 @@ static void describe_job(struct container_plan *plan, const struct prepared *nod
     strv_free(&job->given_env);
 }
 
-static int share_logs(struct container_plan *plan, const struct job *job, struct error *error)
+/* A relative path may lead out of the working directory. */
+static void share_log_dir(struct container_plan *plan, const char *log_dir)
 {
-    if (*job->log_dir) {
-        share_folder(plan, job->log_dir);
+    struct error unused; /* the agent in the container runs into it too */
+    char *path =
+        file_make_directories(log_dir, 0777, &unused) == 0 ? realpath(log_dir, NULL) : NULL;
+    if (share_folder(plan, path))
+        plan->job.job.log_dir = arena_strdup(&plan->arena, path);
+    free(path);
+}
+
+static int share_logs(struct container_plan *plan, const struct prepared *node, struct error *error)
+{
+    if (*node->job->log_dir) {
+        share_log_dir(plan, node->job->log_dir);
         return 0;
     }
-    if (log_folders_make_root(job, &plan->log_folder, error) < 0)
+    if (log_folders_make_root(node->job, &node->env, &plan->log_folder, error) < 0)
         return -1;
     share_folder(plan, plan->log_folder);
     strv_setenv(&plan->run.variables, LOG_PARENT_VARIABLE, "%s", plan->log_folder);
@@ -138,7 +144,7 @@ int container_plan_make(struct container_plan *plan, const struct prepared *node
     share_caches(plan, node);
     pass_variables(plan, node);
     describe_job(plan, node);
-    return choose_gpus(plan, node, error) < 0 ? -1 : share_logs(plan, job, error);
+    return choose_gpus(plan, node, error) < 0 ? -1 : share_logs(plan, node, error);
 }
 
 void container_plan_free(struct container_plan *plan)

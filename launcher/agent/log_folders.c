@@ -23,15 +23,24 @@ bool log_folders_are_users(const struct job *job)
     return *job->log_dir || *job->redirects || *job->tee || *job->shown_ranks;
 }
 
-int log_folders_make_root(const struct job *job, char **root, struct error *error)
+/* The job's own TMPDIR may mean a folder in its image, or on other nodes. */
+static const char *choose_temporary(const struct strv *env)
+{
+    const char *choices[] = {getenv(LOG_PARENT_VARIABLE), strv_getenv(env, "TMPDIR"),
+                             getenv("TMPDIR")};
+    for (size_t i = 0; i < COUNT_OF(choices); i++)
+        if (choices[i] && access(choices[i], W_OK) == 0)
+            return choices[i];
+    return "/tmp";
+}
+
+int log_folders_make_root(const struct job *job, const struct strv *env, char **root,
+                          struct error *error)
 {
     *root = NULL;
     if (strcmp(job->log_dir, "/dev/null") == 0)
         return 0;
-    const char *temporary = getenv(getenv(LOG_PARENT_VARIABLE) ? LOG_PARENT_VARIABLE : "TMPDIR");
-    const char *parent = *job->log_dir             ? job->log_dir
-                         : temporary && *temporary ? temporary
-                                                   : "/tmp";
+    const char *parent = *job->log_dir ? job->log_dir : choose_temporary(env);
     if (*job->log_dir && file_make_directories(parent, 0777, error) < 0)
         return -1;
     char *path = xasprintf("%s/%s%s_XXXXXX", parent, *job->log_dir ? "" : "ddlaunch_", job->run_id);

@@ -10,8 +10,9 @@
 /* Whether the user asked for the files, which may then be the only copy and must keep everything.
  */
 bool log_folders_are_users(const struct job *job);
-/* `*root` is NULL if files are turned off. The caller frees both results. */
-int log_folders_make_root(const struct job *job, char **root, struct error *error);
+/* `env` is the ranks'. `*root` is NULL if files are turned off. The caller frees both results. */
+int log_folders_make_root(const struct job *job, const struct strv *env, char **root,
+                          struct error *error);
 char *log_folders_make_rank(const char *root, int attempt, int local_rank);
 
 /* Whoever starts the launcher may name a file for the first failure's @record, as for torchrun. A

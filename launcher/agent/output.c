@@ -298,10 +298,10 @@ bool output_is_sent(const struct output *output)
 }
 
 struct output *output_create(struct event_base *base, struct session *session,
-                             const struct job *job, struct error *error)
+                             const struct job *job, const struct strv *env, struct error *error)
 {
     char *root;
-    if (log_folders_make_root(job, &root, error) < 0)
+    if (log_folders_make_root(job, env, &root, error) < 0)
         return NULL;
     struct output *output = xcalloc(1, sizeof *output);
     output->base = base;

@@ -8,7 +8,7 @@
 #include "launcher/agent/session.h"
 
 struct output *output_create(struct event_base *base, struct session *session,
-                             const struct job *job, struct error *error);
+                             const struct job *job, const struct strv *env, struct error *error);
 void output_destroy(struct output *output);
 
 /* Gives the rank's ends of two pipes, which the caller closes. The result lasts until

@@ -16,7 +16,7 @@
 
 enum { CONF_LIMIT_BYTES = 1 << 20 };
 
-static const char *variable(const struct prepared *node, const char *name)
+const char *prepared_variable(const struct prepared *node, const char *name)
 {
     const char *value = strv_getenv(&node->env, name);
     return value && *value ? value : NULL;
@@ -41,7 +41,7 @@ static int enter_workdir(struct prepared *node, struct error *error)
  */
 static void merge_path(struct prepared *node, bool callers_first)
 {
-    const char *own = variable(node, "PATH") ? variable(node, "PATH") : "";
+    const char *own = prepared_variable(node, "PATH") ? prepared_variable(node, "PATH") : "";
     struct strv all = {0}, merged = {0};
     strv_split(&all, callers_first ? node->job->caller_path : own, ":");
     strv_split(&all, callers_first ? own : node->job->caller_path, ":");
@@ -65,7 +65,7 @@ static void take_places(struct prepared *node)
         bool is_python = text_starts_with(assignment, "VIRTUAL_ENV=") ||
                          text_starts_with(assignment, "CONDA_PREFIX=");
         if (is_python ? !*node->job->setup && access(folder, X_OK) == 0
-                      : !variable(node, assignment) &&
+                      : !prepared_variable(node, assignment) &&
                             (access(folder, X_OK) == 0 || access(dirname(folder), W_OK) == 0))
             strv_putenv(&node->env, assignment);
     }
@@ -80,7 +80,8 @@ static void put_all(struct strv *env, const struct strv *assignments)
 /* The first file that sets a name wins, as in NCCL. */
 static void read_nccl_conf(struct prepared *node)
 {
-    const char *own = variable(node, "NCCL_CONF_FILE"), *home = variable(node, "HOME");
+    const char *own = prepared_variable(node, "NCCL_CONF_FILE"),
+               *home = prepared_variable(node, "HOME");
     const char *paths[] = {own ? own
                                : arena_printf(&node->arena, "%s/.nccl.conf", home ? home : ""),
                            "/etc/nccl.conf"};
@@ -108,7 +109,7 @@ static int apply_interface_settings(struct prepared *node, struct error *error)
         return 0;
     }
     const char *nccl = rank_env_nccl_settings(&node->env, &node->nccl_conf).socket_ifname;
-    const char *gloo = variable(node, "GLOO_SOCKET_IFNAME");
+    const char *gloo = prepared_variable(node, "GLOO_SOCKET_IFNAME");
     if (!nccl && !gloo)
         return 0;
     if (interfaces_restrict(&node->info, nccl ? nccl : arena_printf(&node->arena, "=%s", gloo),
@@ -210,7 +211,7 @@ static int choose_gpus(struct prepared *node, struct error *error)
     if (*listed == '^' && !(listed = leave_out_gpus(node, listed, error)))
         return -1;
     size_t installed = node->gpus.count;
-    if (*listed || (installed && !is_users_choice && !variable(node, "CUDA_DEVICE_ORDER")))
+    if (*listed || (installed && !is_users_choice && !prepared_variable(node, "CUDA_DEVICE_ORDER")))
         strv_setenv(&node->env, "CUDA_DEVICE_ORDER", "PCI_BUS_ID");
     if (*listed)
         strv_setenv(&node->env, "CUDA_VISIBLE_DEVICES", "%s", listed);
@@ -257,7 +258,7 @@ static int inspect(struct prepared *node, struct error *error)
         return -1;
     const char *python = node->program.argv.items[0];
     if (node->program.is_python && *job->caller_python && !*job->setup &&
-        !variable(node, "PYTHON_EXEC") && strcmp(python, job->caller_python) != 0)
+        !prepared_variable(node, "PYTHON_EXEC") && strcmp(python, job->caller_python) != 0)
         session_say(node->session, CHANNEL_NODE_NOTICE,
                     "using %s, not your %s; --setup can choose another Python", python,
                     job->caller_python);

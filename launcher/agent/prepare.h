@@ -28,4 +28,6 @@ struct prepared {
 /* Changes this process's directory. The callback runs once, perhaps inside this call. */
 void prepare_node(struct prepared *node, struct children *children, struct session *session,
                   const struct job *job, prepare_cb *callback, void *context);
+/* From the ranks' environment. NULL if it is unset or empty. */
+const char *prepared_variable(const struct prepared *node, const char *name);
 void prepared_free(struct prepared *node);

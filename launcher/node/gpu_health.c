@@ -35,13 +35,11 @@ static int find_gpu(const struct gpu_list *list, char **row)
     return -1;
 }
 
-/* The driver names such a GPU by its bus, with fewer zeros in front than the list has. Newer ones
- * give its index, and may leave the bus out. */
+/* The driver names such a GPU by its bus. Newer ones give its index, and may leave the bus out. */
 static void mark_lost(struct gpu_health *health, const char *line)
 {
     for (size_t i = 0; i < health->list->count; i++) {
-        const char *bus = health->list->items[i].bus_id;
-        bus += text_starts_with(bus, "0000") && strlen(bus) > strlen("0000:00:00.0") ? 4 : 0;
+        const char *bus = gpus_short_bus_id(&health->list->items[i]);
         char *by_index = xasprintf(" GPU%d: ", health->list->items[i].index);
         health->gpus[i].reading.is_lost |=
             (*bus && strcasestr(line, bus)) || strstr(line, by_index);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/number.h"
 #include "launcher/node/mig.h"
 #include "launcher/node/topology.h"
@@ -17,6 +18,7 @@
 
 /* Without persistence mode, nvidia-smi spends about a second on each GPU. */
 enum { TIMEOUT_MS = 15000 };
+enum { INFORMATION_LIMIT_BYTES = 4096 };
 enum { EXIT_BAD_ARGUMENT = 2, EXIT_NONE_FOUND = 6, EXIT_CORRUPT_INFOROM = 14 };
 
 /* Older drivers know fewer fields. The fabric's state is set on NVSwitch systems from Hopper on,
@@ -254,6 +256,51 @@ void gpus_keep_visible(struct gpu_list *list, const char *visible)
     free(list->items);
     list->items = kept;
     free(names);
+}
+
+const char *gpus_short_bus_id(const struct gpu *gpu)
+{
+    bool is_long = strlen(gpu->bus_id) > strlen("0000:00:00.0");
+    return gpu->bus_id + (is_long && text_starts_with(gpu->bus_id, "0000") ? 4 : 0);
+}
+
+/* The N of /dev/nvidiaN, which is not nvidia-smi's index. -1 if it is not known. */
+static int find_minor(const struct gpu *gpu)
+{
+    static const char LABEL[] = "Device Minor:";
+    struct buffer text = {0};
+    struct error unused;
+    char *path = xasprintf("/proc/driver/nvidia/gpus/%s/information", gpus_short_bus_id(gpu));
+    for (char *next = path; *next; next++)
+        *next = (char)tolower((unsigned char)*next);
+    file_read(path, INFORMATION_LIMIT_BYTES, &text, &unused);
+    const char *line = strstr(buffer_text(&text), LABEL);
+    int minor = line ? (int)strtol(line + strlen(LABEL), NULL, 10) : -1;
+    buffer_free(&text);
+    free(path);
+    return minor;
+}
+
+static void add_device(struct strv *paths, const char *name)
+{
+    char *path = xasprintf("/dev/nvidia%s", name);
+    if (access(path, F_OK) == 0)
+        strv_add(paths, path);
+    free(path);
+}
+
+void gpus_list_devices(const struct gpu_list *list, struct strv *paths)
+{
+    static const char *const shared[] = {"ctl", "-uvm", "-uvm-tools"};
+    size_t before = paths->count;
+    for (const struct gpu *gpu = list->items; gpu && gpu < list->items + list->count; gpu++) {
+        char minor[16];
+        snprintf(minor, sizeof minor, "%d", find_minor(gpu));
+        if (!gpu->is_mig)
+            add_device(paths, minor);
+    }
+    for (size_t i = 0; i < COUNT_OF(shared) && paths->count > before; i++)
+        add_device(paths, shared[i]);
 }
 
 char *gpus_join_uuids(const struct gpu_list *list)

@@ -38,6 +38,10 @@ void gpus_query(struct children *children, const struct strv *env, gpus_cb *call
 struct gpu_list gpus_parse(const struct capture_result *result);
 /* Keeps the GPUs that this CUDA_VISIBLE_DEVICES shows, in its order. NULL shows all. */
 void gpus_keep_visible(struct gpu_list *list, const char *visible);
+/* As the driver writes it in messages and in /proc: with fewer zeros in front than `bus_id` has. */
+const char *gpus_short_bus_id(const struct gpu *gpu);
+/* Adds those files in /dev that exist, and that CUDA needs for the list's whole GPUs. */
+void gpus_list_devices(const struct gpu_list *list, struct strv *paths);
 /* For CUDA_VISIBLE_DEVICES. The caller frees it. */
 char *gpus_join_uuids(const struct gpu_list *list);
 /* As in "8 x NVIDIA H100, driver 535.183.01, NVSwitch". The caller frees it. */

@@ -53,15 +53,24 @@ static void add_user(const struct docker_run *run, struct strv *argv)
     strv_add(argv, "--env=HOME=/tmp");
 }
 
+/* The toolkit opens the devices behind systemd's back, so a `systemctl daemon-reload` would take
+ * them from the running container, and every restart would fail. Those that Docker knows of stay.
+ */
+static void add_gpus(const struct docker_run *run, struct strv *argv)
+{
+    strv_take(argv, strcmp(run->gpus, "all") == 0 ? xstrdup("--gpus=all")
+                                                  : xasprintf("--gpus=\"device=%s\"", run->gpus));
+    for (size_t i = 0; i < run->gpu_devices.count; i++)
+        strv_take(argv, xasprintf("--device=%s", run->gpu_devices.items[i]));
+}
+
 static void add_hardware(const struct docker_run *run, struct strv *argv)
 {
     /* An engine whose default runtime is NVIDIA's would give a CUDA image every GPU. */
     if (!run->gpus && !user_gives(run, "--@(gpus|runtime)*"))
         strv_add(argv, "--env=NVIDIA_VISIBLE_DEVICES=void");
     else if (!user_gives(run, "--gpus*") && run->gpus)
-        strv_take(argv, strcmp(run->gpus, "all") == 0
-                            ? xstrdup("--gpus=all")
-                            : xasprintf("--gpus=\"device=%s\"", run->gpus));
+        add_gpus(run, argv);
     if (run->cpus)
         strv_take(argv, xasprintf("--cpuset-cpus=%s", run->cpus));
     if (!user_gives(run, "--net?(work)?(=*)"))
@@ -99,6 +108,7 @@ void docker_run_free(struct docker_run *run)
 {
     strv_free(&run->folders);
     strv_free(&run->variables);
+    strv_free(&run->gpu_devices);
     free(run->gpus);
     free(run->cpus);
 }

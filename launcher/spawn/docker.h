@@ -12,6 +12,7 @@ struct docker_run {
     struct strv variables; /* NAME=VALUE, in plain sight; or NAME, from the client's environment */
     const struct strv *arguments; /* the user's, which replace ours where the two would clash */
     char *gpus;                   /* "all", UUIDs with commas, or NULL for none */
+    struct strv gpu_devices;      /* their files in /dev */
     char *cpus;                   /* NULL for all */
     bool is_rootless, limits_memlock;
 };

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from docker_lab import PYTHON_MOUNTS, Engine, add_rdma, root_file_system
+from docker_lab import PYTHON_MOUNTS, Engine, add_gpu_devices, add_rdma, root_file_system
 from harness import DEADLINE, TESTS, Cluster, run, wait_until
 from launching import children_of
 from odd_text import check_a_launch
@@ -126,12 +126,25 @@ def test_locked_memory_is_unlimited_if_the_engine_allows_it(hosts):
     assert ("unlimited" in in_image(hosts, "node1", "sh", "-c", "ulimit -l").stdout) == is_allowed
 
 
-def test_rdma_devices_are_passed_on():
+def test_docker_is_told_of_rdma_devices_and_of_the_chosen_gpus():
     with Cluster(1) as cluster:
         add_rdma(cluster, "node1")
-        with Engine(cluster.dir / "node1", [cluster.script, "on", cluster.dir, "node1"]) as engine:
-            flags = [f"--env=DOCKER_HOST={engine.host}", "ls", "/dev/infiniband"]
-            assert "uverbs0" in in_image(cluster, "node1", *flags).stdout
+        add_gpu_devices(cluster, "node1")
+        enter = [cluster.script, "on", cluster.dir, "node1"]
+        with Engine(cluster.dir / "node1", enter, True) as engine:
+            flags = [f"--env=DOCKER_HOST={engine.host}", *with_gpus(cluster, "2 NVIDIA L40S")]
+            flags += ["--env=CUDA_VISIBLE_DEVICES=0", "sh", "-c", "echo /dev/infiniband/* /dev/nv*"]
+            assert in_image(cluster, "node1", *flags).stdout.split()[1:] == [
+                *("/dev/infiniband/uverbs0", "/dev/nvidia-uvm", "/dev/nvidia1", "/dev/nvidiactl")
+            ]
+
+
+def test_a_log_folder_outside_the_working_directory_outlasts_the_container(hosts):
+    (hosts.workdir / "inner").mkdir()
+    flags = ["--log-dir=../logs", "sh", "-c", "echo kept"]
+    in_image(hosts, "node1", *flags, cwd=hosts.workdir / "inner")
+    [log] = hosts.workdir.glob("logs/*/attempt_0/0/stdout.log")
+    assert log.read_text() == "kept\n"
 
 
 def test_files_belong_to_the_user_and_a_missing_permission_is_named(hosts):
