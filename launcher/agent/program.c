@@ -1,5 +1,6 @@
 #include "launcher/agent/program.h"
 
+#include <fnmatch.h>
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,6 +71,15 @@ static int resolve_python(const struct job *job, const struct strv *env, struct 
     return 0;
 }
 
+static const char *advise_on(const char *name)
+{
+    if (strchr(name, ' '))
+        return "; no shell reads the command, so leave out the quotes or use sh -c";
+    if (fnmatch("@(doctor|status|attach|logs|stop)", name, FNM_EXTMATCH) == 0)
+        return "; ddlaunch's own commands go before the flags";
+    return strchr(name, '=') ? "; a variable goes after --env" : "";
+}
+
 static int resolve_executable(const struct job *job, const struct strv *env,
                               struct program *program, struct error *error)
 {
@@ -84,11 +94,8 @@ static int resolve_executable(const struct job *job, const struct strv *env,
         return error_set(error, "cannot find ddtrain: install ddlaunch on the node too, or on a "
                                 "disk that it shares, so that ddtrain is on the PATH there");
     if (!found)
-        return error_set(
-            error, "cannot find %s, on the PATH or in %s%s", name, strv_getenv(env, "PWD"),
-            strchr(name, ' ') ? "; no shell reads the command, so leave out the quotes or use sh -c"
-            : strchr(name, '=') ? "; a variable goes after --env"
-                                : "");
+        return error_set(error, "cannot find %s, on the PATH or in %s%s", name,
+                         strv_getenv(env, "PWD"), advise_on(name));
     /* An installed command's first line names its own machine's interpreter. */
     char *head = is_on_path ? NULL : read_head(found);
     if (head && text_starts_with(head, "#!"))

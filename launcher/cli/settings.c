@@ -74,6 +74,18 @@ static int set_slots(const struct flags *flags, struct launch *launch, struct er
     return flags_get_int(flags, FLAG_NPROC_PER_NODE, 1, SLOT_LIMIT, &launch->job.slots, error);
 }
 
+/* Several run in turn, in one shell, until one fails. */
+static const char *join_setups(const struct strv *commands, struct arena *arena)
+{
+    const char *script = NULL;
+    for (size_t i = 0; i < commands->count; i++)
+        if (script && *commands->items[i])
+            script = arena_printf(arena, "{ %s\n} && { %s\n}", script, commands->items[i]);
+        else if (*commands->items[i])
+            script = commands->items[i];
+    return script;
+}
+
 static int set_program(const struct flags *flags, struct launch *launch, struct error *error)
 {
     struct job *job = &launch->job;
@@ -90,7 +102,7 @@ static int set_program(const struct flags *flags, struct launch *launch, struct 
     job->command = flags->command;
     job->replaces_macros = launch->acts_as_torchrun;
     job->has_virtual_local_rank = flags_get(flags, FLAG_VIRTUAL_LOCAL_RANK);
-    job->setup = flags_get(flags, FLAG_SETUP);
+    job->setup = join_setups(&flags->values[FLAG_SETUP], &launch->arena);
     job->workdir = flags_get(flags, FLAG_WORKDIR);
     /* The path as the user knows it: the one without links may not exist on other machines. */
     char *here = job->workdir ? NULL : get_current_dir_name();
@@ -270,6 +282,8 @@ static int set_limits(const struct flags *flags, struct launch *launch, struct e
         flags_get_duration(flags, FLAG_CONNECT_TIMEOUT, &launch->connect_timeout_ms, error) < 0 ||
         flags_get_int(flags, FLAG_FANOUT, 1, NODE_LIMIT, &launch->ssh_window, error) < 0)
         return -1;
+    if (!job->policy.node_timeout_ms) /* which other timeouts take for "never" */
+        return error_set(error, "--node-timeout must be above 0");
     return flags_get_int(flags, FLAG_MAX_RESTARTS, 0, INT_MAX / 4, &job->policy.max_restarts,
                          error);
 }

@@ -73,6 +73,7 @@ static void form_roster(struct keeper *keeper)
     }
     election_init(&keeper->election, count);
     keeper->election.coordinator = first < 0 ? 0 : first;
+    notices_flush(keeper->notices); /* of the preparation, before any rank's output */
     char *failures = folded_take(&keeper->failures);
     if (*failures)
         notices_say(keeper->notices, "%s\ngoing on with the other hosts", failures);

@@ -196,6 +196,28 @@ def test_setup_chooses_the_python_and_may_be_noisy(cluster):
     assert [row[0]["FROM_SETUP"] for row in rows] == ["node1", "node2"]
 
 
+def test_several_setups_run_in_turn_until_one_fails():
+    setups = ["--setup=export A=1 # first", "--setup=", "--setup=export B=$A-2"]
+    assert run("ddlaunch", *setups, "sh", "-c", "echo $A $B").stdout == "1 1-2\n"
+    assert "status 1" in run("ddlaunch", "--setup=false", *setups, "true", status=125).stderr
+
+
+def test_logs_go_to_the_jobs_tmpdir_or_below_the_nodes_home(cluster):
+    def folder(flag):
+        command = ["ddlaunch", "-wnode1", flag, "printenv", "TORCHELASTIC_ERROR_FILE"]
+        return Path(cluster.run(*command).stdout.split()[1]).parents[3]
+
+    assert folder(f"--env=TMPDIR={cluster.workdir}") == cluster.workdir
+    assert folder("--env=TMPDIR=/no/where") == Path("/tmp")
+    assert folder("--log-dir=~/logs") == Path(cluster.on("node1", "pwd").stdout.strip(), "logs")
+
+
+def test_notices_of_the_preparation_come_before_the_ranks_output(cluster):
+    script = "exec ddlaunch -wnode1 --env=NCCL_SOCKET_IFNAME=none echo hello 2>&1"
+    notice, output = cluster.run("sh", "-c", script).stdout.splitlines()
+    assert "names none of the interfaces" in notice and output == "[node1:0] hello"
+
+
 def test_setup_finds_the_conda_function_that_only_interactive_shells_have(own_cluster):
     hook = own_cluster.home("node1") / "miniconda3/etc/profile.d/conda.sh"
     hook.parent.mkdir(parents=True)
@@ -250,6 +272,7 @@ def test_the_agent_is_one_small_static_file(launch):
         (["-w", "a,b", "--nnodes=2", "--spares=1", "true"], "there are 1 besides spares"),
         (["--docker-arg", "-v /a:/b", "true"], "join -v and its value with ="),
         (["--name", "../x", "true"], "--name takes"),
+        (["--node-timeout=0", "true"], "must be above 0"),
     ],
 )
 def test_a_wrong_command_line_exits_with_2(arguments, message):
@@ -261,6 +284,7 @@ def test_a_wrong_command_line_exits_with_2(arguments, message):
     [
         (["echo a b"], 125, "leave out the quotes"),
         (["A=1", "true"], 125, "goes after --env"),
+        (["--nproc-per-node=2", "doctor"], 125, "own commands go before the flags"),
         (["./torchrun", "train.py"], 0, "itself a launcher"),
         (["true", "-m", "torch.distributed.run"], 0, "itself a launcher"),
         (["--setup", "no-such-command", "true"], 125, "line 1: no-such-command"),
