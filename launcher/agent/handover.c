@@ -45,9 +45,7 @@ static void parcel_init(struct parcel *parcel)
 
 static struct sockaddr_un socket_name(const char *name)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX}; /* the leading NUL makes it abstract */
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "ddagent-%s", name);
-    return address;
+    return peer_address("ddagent-%s", name);
 }
 
 static char *spool_path(const char *name)
@@ -150,15 +148,14 @@ int handover_spool(struct handover *handover, const void *bytes, size_t length)
 bool handover_give(const char *name, int in_fd, int out_fd)
 {
     struct sockaddr_un address = socket_name(name);
-    int fds[] = {in_fd, out_fd}, fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int fds[] = {in_fd, out_fd}, fd = peer_connect(&address);
     struct parcel parcel;
     parcel_init(&parcel);
     struct cmsghdr attached = {CMSG_LEN(sizeof fds), SOL_SOCKET, SCM_RIGHTS};
     memcpy(parcel.control, &attached, sizeof attached);
     memcpy(parcel.control + CMSG_LEN(0), fds, sizeof fds);
     /* An agent that exits with our parcel unread resets the socket rather than closing it. */
-    bool given = fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0 &&
-                 peer_is_own_user(fd, NULL) && sendmsg(fd, &parcel.header, 0) > 0 &&
+    bool given = fd >= 0 && sendmsg(fd, &parcel.header, 0) > 0 &&
                  TEMP_FAILURE_RETRY(read(fd, &parcel.byte, 1)) == 0;
     file_close(&fd);
     return given;

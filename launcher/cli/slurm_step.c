@@ -41,9 +41,8 @@ bool slurm_step_is_ours(void)
  * first task, which accepts nobody, so they are woken when it ends. */
 static void wait_unless_first(const char *step)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    struct sockaddr_un address = peer_address("ddlaunch-%s", step);
     const struct sockaddr *name = (const struct sockaddr *)&address;
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "ddlaunch-%s", step);
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (!slurm_variable("SLURM_LOCALID")) {
         if (bind(fd, name, sizeof address) == 0)

@@ -48,20 +48,13 @@ static char *jobs_folder(struct error *error)
 /* Abstract, since a path may be too long for a socket, or on a disk that cannot hold one. */
 static struct sockaddr_un socket_name(const char *folder)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "ddlaunch-%u-%s", geteuid(),
-             strrchr(folder, '/') + 1);
-    return address;
+    return peer_address("ddlaunch-%u-%s", geteuid(), strrchr(folder, '/') + 1);
 }
 
 int record_connect(const char *folder)
 {
     struct sockaddr_un address = socket_name(folder);
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (fd >= 0 && (connect(fd, (struct sockaddr *)&address, sizeof address) < 0 ||
-                    !peer_is_own_user(fd, NULL)))
-        file_close(&fd);
-    return fd;
+    return peer_connect(&address);
 }
 
 int record_find(const char *name, struct strv *folders, struct error *error)

@@ -54,8 +54,7 @@ static enum askpass_kind kind_of(const char *text)
 
 static int connect_to_prompts(const char *name)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s", name);
+    struct sockaddr_un address = peer_address("%s", name);
     socklen_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1);
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     if (fd >= 0 &&
