@@ -35,7 +35,7 @@ void options_print_help(void)
            "Options:\n"
            "  -w LIST        hosts: node[1-8], user@login, ^FILE, /REGEX/ to filter\n"
            "  -x LIST        hosts to leave out, in the same forms\n"
-           "  -H FILE        the hosts of a ddlaunch host file\n"
+           "  -H FILE        the hosts of a ddlaunch host file; -w then chooses among them\n"
            "  -l USER        log in as this user\n"
            "  -f N           at most N hosts at a time (%d)\n"
            "  -t SECONDS     time allowed for a login (%d)\n"

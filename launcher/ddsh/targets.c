@@ -151,15 +151,36 @@ int targets_add(struct targets *targets, const char *argument, bool exclude, str
 
 int targets_add_host_file(struct targets *targets, const char *path, struct error *error)
 {
-    struct hosts hosts = {0};
-    int result = hosts_read_file(&hosts, path, error);
-    for (size_t i = 0; i < hosts.count && result == 0; i++) {
-        const struct host *host = &hosts.items[i];
+    targets->named = true;
+    return hosts_read_file(&targets->filed, path, error);
+}
+
+/* As in ddlaunch, so that a command for one of a file's hosts does not run on all of them. */
+static int keep_named_of_file(struct targets *targets, struct error *error)
+{
+    struct strv names = {0};
+    bool says_more = false;
+    for (size_t i = 0; i < targets->count; i++) {
+        strv_add(&names, targets->items[i].destination.host);
+        says_more |= targets->items[i].destination.user || targets->items[i].transport;
+    }
+    char *list = strv_join(&names, ",");
+    int result = says_more ? error_set(error, "name them without a user or a transport")
+                           : hosts_keep(&targets->filed, list, error);
+    free(list);
+    strv_free(&names);
+    targets->count = 0;
+    return result < 0 ? error_prefix(error, "-w chooses among the hosts of -H") : 0;
+}
+
+static int take_filed(struct targets *targets, struct error *error)
+{
+    int result = targets->filed.count && targets->count ? keep_named_of_file(targets, error) : 0;
+    for (size_t i = 0; i < targets->filed.count && result == 0; i++) {
+        const struct host *host = &targets->filed.items[i];
         result = add_target(
             targets, (struct target){.destination = {host->name, host->user, host->port}}, error);
     }
-    targets->named = true;
-    hosts_free(&hosts);
     return result;
 }
 
@@ -198,6 +219,8 @@ static void drop_excluded(struct targets *targets)
 
 int targets_filter(struct targets *targets, struct error *error)
 {
+    if (take_filed(targets, error) < 0)
+        return -1;
     drop_excluded(targets);
     for (int keep = 0; keep < 2; keep++) {
         const struct strv *patterns = keep ? &targets->kept_patterns : &targets->dropped_patterns;
@@ -211,6 +234,7 @@ int targets_filter(struct targets *targets, struct error *error)
 void targets_free(struct targets *targets)
 {
     free(targets->items);
+    hosts_free(&targets->filed);
     strv_free(&targets->excluded);
     strv_free(&targets->kept_patterns);
     strv_free(&targets->dropped_patterns);

@@ -4,6 +4,7 @@
 #include "base/arena.h"
 #include "base/error.h"
 #include "base/strv.h"
+#include "hostfiles/hosts.h"
 #include "launcher/spawn/plan.h"
 
 enum transport { TRANSPORT_DEFAULT, TRANSPORT_SSH, TRANSPORT_EXEC };
@@ -16,7 +17,8 @@ struct target {
 struct targets {
     struct target *items;
     size_t count, capacity;
-    bool named; /* something chose hosts, as opposed to filtering them */
+    bool named;         /* something chose hosts, as opposed to filtering them */
+    struct hosts filed; /* of -H, which become items in targets_filter */
     struct strv excluded;
     struct strv kept_patterns;
     struct strv dropped_patterns;

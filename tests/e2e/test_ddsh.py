@@ -64,11 +64,22 @@ def test_targets_labels_and_parameters_are_pdshs(tmp_path, targets):
 def test_host_files_as_people_save_them(tmp_path):
     (tmp_path / "plain").write_bytes(b"\xef\xbb\xbfa_1\r\n\tb\r\n::1\r\n")
     (tmp_path / "slots").write_text("me@n[1-2] slots=8\n")
-    command = ["ddsh", *EXEC, "-l", "you", "-w", "^plain", "-H", "slots", "-N", "echo", "%u@%h"]
-    assert lines(run(*command, cwd=tmp_path).stdout) == [
-        *("me@n1", "me@n2", "you@::1", "you@a_1", "you@b")
-    ]
+    command = ["ddsh", *EXEC, "-l", "you", "-w", "^plain", "-N", "echo", "%u@%h"]
+    assert lines(run(*command, cwd=tmp_path).stdout) == ["you@::1", "you@a_1", "you@b"]
     assert "slots:1" in run("ddsh", "-w", "^slots", "true", cwd=tmp_path, status=2).stderr
+
+
+def test_w_chooses_among_the_hosts_of_a_host_file(tmp_path):
+    def ddsh(*flags, **options):
+        command = ["ddsh", *EXEC, "-l", "you", *flags, "-H", "hosts", "-N", "echo", "%u@%h"]
+        return run(*command, cwd=tmp_path, **options)
+
+    (tmp_path / "hosts").write_text("me@n[1-2] slots=8\nn3\n")
+    assert lines(ddsh().stdout) == ["me@n1", "me@n2", "you@n3"]
+    assert lines(ddsh("-w", "n2").stdout) == ["me@n2"]
+    assert lines(ddsh("-w", "/[13]/", "-x", "n1").stdout) == ["you@n3"]
+    assert "n9" in ddsh("-w", "n9", status=2).stderr
+    assert "without a user" in ddsh("-w", "root@n1", status=2).stderr
 
 
 @pytest.mark.parametrize("flag", ["-q", "-Q"])
