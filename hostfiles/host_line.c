@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/address.h"
 #include "base/buffer.h"
 #include "base/number.h"
 #include "hostfiles/hostlist.h"
@@ -248,6 +249,15 @@ static int parse_setting(struct parser *parser, const char *name, struct error *
     return result;
 }
 
+/* As in /etc/hosts, where the two would put twice the ranks on one machine's GPUs. */
+static bool is_address_and_name(const struct strv *terms)
+{
+    struct address unused;
+    const char *name = terms->items[1];
+    return address_parse(terms->items[0], &unused) && isalpha((unsigned char)*name) &&
+           !strpbrk(name, ":[@");
+}
+
 static int add_terms(struct host_line *line, const char *word, struct error *error)
 {
     size_t first = line->terms.count;
@@ -257,6 +267,11 @@ static int add_terms(struct host_line *line, const char *word, struct error *err
         if (!term[strspn(term, DIGITS)])
             return error_set(error, "%s could be a host or a count: write slots=%s", term, term);
     }
+    if (first == 1 && line->terms.count == 2 && is_address_and_name(&line->terms))
+        return error_set(error,
+                         "%.100s could be another host, or the name of %s: keep one of "
+                         "the two, or give each its own line",
+                         line->terms.items[1], line->terms.items[0]);
     return 0;
 }
 

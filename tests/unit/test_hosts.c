@@ -87,6 +87,8 @@ TEST(addresses_users_and_values)
     check("::1 slots=2\n[fe80::1%eth0]:4\nann@[2001:db8::1]\n::1:4",
           "::1*2; fe80::1%eth0*4; ann@2001:db8::1; ::1:4");
     check("ann@corp.example@n[1-2]", "ann@corp.example@n1; ann@corp.example@n2");
+    check("10.0.0.1 10.0.0.2\n10.0.0.3,a\n::1 fd00::2",
+          "10.0.0.1; 10.0.0.2; 10.0.0.3; a; ::1; fd00::2");
     check("gate port=2201\ngate port=2202", "gate port=2201; gate port=2202");
     check("a gpus=0-2,GPU-8f6e", "a 0,1,2,GPU-8f6e");
     check("a A= B='x \"y' C=$(z)#1 D==eth0 USER=u # no",
@@ -100,6 +102,7 @@ TEST(ambiguous_lines_give_file_line_and_cause)
     check("n[1-4] slots=2\nN3 slots=4", "!hosts:2: n3 is already on line 1");
     check("n[1-2]\nn2", "!hosts:2: n2 is already on line 1");
     check("a slots=8 the big one", "!hosts:1: text follows the settings");
+    check("10.0.0.1 gpu1 slots=8", "!gpu1 could be another host, or the name of 10.0.0.1");
     check("a slot=8", "!slot=: no such setting");
     check("a slots=eight", "!'eight' is not a whole number");
     check("a slots=", "!the value is missing");
