@@ -123,6 +123,12 @@ static int set_image(const struct flags *flags, struct job *job, struct error *e
         if (fnmatch("-@(?|-+([a-z-])) *", word, FNM_EXTMATCH) == 0)
             return error_set(error, "--docker-arg takes one word: join %.*s and its value with =",
                              (int)strcspn(word, " "), word);
+        if (fnmatch("@(--@(detach|tty|entrypoint)?(=*)|-*(i)[dt]*([dit]))", word, FNM_EXTMATCH) ==
+            0)
+            return error_set(error,
+                             "leave out --docker-arg %s: the container runs ddlaunch's agent, over "
+                             "pipes; --setup can do an entrypoint's work",
+                             word);
     }
     return job->image || !job->docker_arguments.count
                ? 0

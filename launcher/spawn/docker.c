@@ -19,6 +19,42 @@ static bool user_gives(const struct docker_run *run, const char *pattern)
     return false;
 }
 
+/* `mount` is the value of --volume or of --mount. */
+static bool has_target(const char *mount, const char *target)
+{
+    struct strv parts = {0};
+    strv_split(&parts, mount, ":,");
+    bool has = false;
+    for (size_t i = 0; i < parts.count && !has; i++) {
+        const char *part = parts.items[i];
+        if (fnmatch("@(target|dst|destination)=*", part, FNM_EXTMATCH) == 0)
+            part = strchr(part, '=') + 1;
+        else if (i != 1)
+            continue;
+        has = text_starts_with(part, target) &&
+              !part[strlen(target) + strspn(part + strlen(target), "/")];
+    }
+    strv_free(&parts);
+    return has;
+}
+
+/* Docker refuses two mounts at one place. */
+static bool user_mounts(const struct docker_run *run, const char *target)
+{
+    for (char *const *word = run->arguments->items; word && *word; word++) {
+        const char *value = NULL;
+        if (fnmatch("@(-v|--volume|--mount)", *word, FNM_EXTMATCH) == 0)
+            value = word[1];
+        else if (fnmatch("--@(volume|mount)=*", *word, FNM_EXTMATCH) == 0)
+            value = strchr(*word, '=') + 1;
+        else if (text_starts_with(*word, "-v"))
+            value = *word + strlen("-v");
+        if (value && has_target(value, target))
+            return true;
+    }
+    return false;
+}
+
 /* Docker reads the option as a line of CSV. */
 static void add_field(struct buffer *option, const char *key, const char *value)
 {
@@ -95,7 +131,8 @@ void docker_run_command(const struct docker_run *run, struct strv *argv)
     strv_take(argv, xasprintf("--workdir=%s", run->workdir));
     add_mount(argv, run->agent_path, AGENT_IN_CONTAINER, true);
     for (size_t i = 0; i < run->folders.count; i++)
-        add_mount(argv, run->folders.items[i], run->folders.items[i], false);
+        if (!user_mounts(run, run->folders.items[i]))
+            add_mount(argv, run->folders.items[i], run->folders.items[i], false);
     for (size_t i = 0; i < run->variables.count; i++)
         strv_take(argv, xasprintf("--env=%s", run->variables.items[i]));
     add_user(run, argv);

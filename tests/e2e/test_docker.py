@@ -113,6 +113,26 @@ def test_a_container_has_what_nccl_and_the_user_need(hosts):
     assert result.stderr == ""
 
 
+@pytest.mark.parametrize(
+    ("words", "is_replaced"),
+    [
+        (["--volume={other}:{cache}/:ro"], True),
+        (["-v", "{other}:{cache}"], True),
+        (["--mount=type=bind,src={other},dst={cache}"], True),
+        (["--volume={cache}:/elsewhere", "--env=A={other}:{cache}"], False),
+    ],
+)
+def test_the_users_mount_replaces_ours_at_the_same_place(hosts, words, is_replaced):
+    cache, other = hosts.workdir / "cache", hosts.workdir / "other"
+    for folder in cache, other:
+        (folder / f"in-{folder.name}").mkdir(parents=True)
+    flags = [f"--docker-arg={word.format(cache=cache, other=other)}" for word in words]
+    (hosts.workdir / "work").mkdir()
+    command = [f"--env=HF_HOME={cache}", *flags, "ls", cache]
+    listing = in_image(hosts, "node1", *command, cwd=hosts.workdir / "work").stdout
+    assert listing.split()[1:] == ["in-other" if is_replaced else "in-cache"]
+
+
 def test_text_stays_text(hosts):
     for seed in range(5):
         check_a_launch(

@@ -271,6 +271,8 @@ def test_the_agent_is_one_small_static_file(launch):
         (["-w", "^hosts", "true"], "a host file goes after -H"),
         (["-w", "a,b", "--nnodes=2", "--spares=1", "true"], "there are 1 besides spares"),
         (["--docker-arg", "-v /a:/b", "true"], "join -v and its value with ="),
+        (["--image=a", "--docker-arg=-itd", "true"], "leave out --docker-arg -itd"),
+        (["--image=a", "--docker-arg=--entrypoint=sh", "true"], "runs ddlaunch's agent"),
         (["--name", "../x", "true"], "--name takes"),
         (["--node-timeout=0", "true"], "must be above 0"),
     ],
