@@ -20,6 +20,7 @@ static void send_dial(struct keeper *keeper, struct site *site, bool is_late)
         message.dial.is_late = is_late;
         /* A new agent on the coordinator's host waits to be named like any other. */
         if (site->index == keeper->election.coordinator && keeper->coordinator_lives) {
+            site->has_coordinated = true;
             message.dial.role = DIAL_SELF;
             message.dial.port = keeper->launch->rendezvous.port;
         }

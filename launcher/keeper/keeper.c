@@ -36,13 +36,29 @@ static void beat_cb(void *context)
 
 /* ---- Agents ---- */
 
+static bool is_current(const struct keeper *keeper, const struct site *site)
+{
+    return site->epoch == keeper->election.epoch || !keeper->election.epoch;
+}
+
+/* To a coordinator that was cut off, it was the others that failed. That is not the job's story. */
+static void take_notice(struct keeper *keeper, const struct site *site, const char *text)
+{
+    if (site->has_coordinated && !is_current(keeper, site)) {
+        notices_say(keeper->notices, "%s said this while it was out of reach:\n%s",
+                    site->host->name, text);
+        return;
+    }
+    summary_note(keeper, text);
+    notices_say(keeper->notices, "%s", text);
+}
+
 /* A coordinator that was cut off and replaced has no say in how the job ends. */
 static void take_outcome(struct keeper *keeper, struct site *site,
                          const struct channel_message *message)
 {
-    bool is_current = site->epoch == keeper->election.epoch || !keeper->election.epoch;
     console_close_host(keeper->console, site->position);
-    if (message->type == CHANNEL_ENDED && (is_current || keeper->stop.text)) {
+    if (message->type == CHANNEL_ENDED && (is_current(keeper, site) || keeper->stop.text)) {
         ending_verdict(keeper, message->code, message->text);
         /* An agent that is cut off from the coordinator can hear of the end only from us. */
         if (!keeper->stop.text)
@@ -80,8 +96,7 @@ static void take_news(struct keeper *keeper, struct site *site,
         summary_warn(keeper, message);
         break;
     case CHANNEL_NOTICE:
-        summary_note(keeper, message->text);
-        notices_say(keeper->notices, "%s", message->text);
+        take_notice(keeper, site, message->text);
         break;
     case CHANNEL_NODE_NOTICE:
         notices_say_of(keeper->notices, site->host->name, message->text);

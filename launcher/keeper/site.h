@@ -42,7 +42,7 @@ struct site {
     int index; /* in the roster, or -1 */
     int epoch; /* of the coordinator that it last joined, or -1 */
     enum standing standing;
-    bool said_failure;
+    bool said_failure, has_coordinated;
     int world_size, attempt, first_rank; /* of its latest ranks */
 
     struct arena arena;

@@ -152,6 +152,11 @@ def test_rank_0_stays_where_it_has_moved_to(own_cluster, launch):
     own_cluster.heal("node1")
     assert job.hosts(3, attempt=2) == ["node2", "node1", "node3"]
     finish(own_cluster, job)
+    # What node1 made of its time alone is no failure of the job's.
+    assert re.search(
+        r"node1 said this while it was out of reach:\n.*first cause: node[23]", job.err
+    )
+    assert re.findall(r"attempt \d: (\w+)", job.err) == ["node1"]
 
 
 def test_a_frozen_agents_ranks_are_gone_before_the_next_attempt(cluster, launch):
