@@ -27,7 +27,9 @@ mknod /run/dev/infiniband/uverbs0 c 1 3 && mount --bind /run/dev /dev
 # After ADD_RDMA, which gives the host a /dev of its own.
 ADD_GPU_DEVICES = """
 for name in 0 1 ctl -uvm; do mknod /dev/nvidia$name c 1 3; done
-mount -t tmpfs tmpfs /proc/driver && mkdir -p /proc/driver/nvidia/gpus && cd /proc/driver/nvidia/gpus
+mount -t tmpfs tmpfs /proc/driver
+mkdir -p /proc/driver/nvidia/gpus
+cd /proc/driver/nvidia/gpus
 mkdir 0000:1a:00.0 0000:22:00.0
 echo 'Device Minor:  1' >0000:1a:00.0/information
 echo 'Device Minor:  0' >0000:22:00.0/information
