@@ -123,13 +123,14 @@ static int check_term(const char *term, size_t already, struct error *error)
         if (*term != '[')
             continue;
         uint64_t choices = 0;
-        for (struct range range = {0}; *term != ']';) {
+        do {
+            struct range range = {0};
             if (read_range(&term, &range, error) < 0)
                 return -1;
             choices += range.high - range.low + 1;
             if (choices > HOSTLIST_LIMIT / total)
                 return refuse_count(error);
-        }
+        } while (*term != ']');
         total *= choices;
     }
     return already + total > HOSTLIST_LIMIT ? refuse_count(error) : 0;
