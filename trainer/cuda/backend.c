@@ -12,7 +12,6 @@
 enum { LEAST_CAPABILITY = 80, LEAST_FP8_CAPABILITY = 89 };
 /* Products of this many rows run at full speed, and Llama-3-8B then fits in 30 GiB. */
 enum { BEST_ROWS = 4096, BEST_LOGIT_ROWS = 2048 };
-enum { BLOCKS_PER_MULTIPROCESSOR = 8 };
 /* Kept out of the plan, for NCCL's buffers and the kernels that the libraries load on first use. */
 static const size_t headroom_bytes = (size_t)1536 << 20;
 
@@ -51,7 +50,6 @@ static void identify(struct gpu *gpu)
     snprintf(gpu->device.name, sizeof gpu->device.name, "%.127s", properties.name);
     gpu->capability = 10 * properties.major + properties.minor;
     gpu->multiprocessors = properties.multiProcessorCount;
-    gpu->wide_grid = BLOCKS_PER_MULTIPROCESSOR * gpu->multiprocessors;
     int least = gpu->fp8 ? LEAST_FP8_CAPABILITY : LEAST_CAPABILITY;
     if (gpu->capability < least)
         gpu_fail(gpu, "%s has compute capability %d.%d, and %s needs %d.%d or more",

@@ -57,7 +57,7 @@ template <typename Source> KERNEL fp8_settle(source from, fp8_rounding job)
 static void launch_rounding(struct gpu *gpu, void (*kernel)(source, fp8_rounding), source from,
                             fp8_rounding job)
 {
-    launch(gpu, kernel, dim3(smaller(job.to.rows, gpu->wide_grid)),
+    launch(gpu, kernel, dim3(smaller(job.to.rows, wide_grid(gpu))),
            threads_for(gpu, from.reads[0].columns), from, job);
 }
 
@@ -89,6 +89,6 @@ KERNEL fp8_transpose(matrix from, matrix to)
 
 void gpu_fp8_transpose(struct gpu *gpu, matrix from, matrix to)
 {
-    dim3 blocks(from.rows / 8, round_up(from.columns, BLOCK) / BLOCK);
+    dim3 blocks(from.rows / 8, pieces_of(from.columns, BLOCK));
     launch(gpu, fp8_transpose, blocks, BLOCK, from, to);
 }

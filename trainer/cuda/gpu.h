@@ -14,7 +14,6 @@ struct gpu {
     int index;
     int capability; /* 90 for Hopper */
     int multiprocessors;
-    int wide_grid; /* as many blocks as run at once */
     bool fp8;
     cudaStream_t stream;
     struct products *products;

@@ -9,7 +9,7 @@
 #define DEVICE static __device__ __forceinline__
 #define KERNEL static __global__ void
 
-enum { WARP = 32, BLOCK = 256 };
+enum { WARP = 32, BLOCK = 256, BLOCKS_PER_MULTIPROCESSOR = 8 };
 
 typedef uint16_t bf16;
 
@@ -172,6 +172,12 @@ static void launch(struct gpu *gpu, void (*kernel)(Parameters...), dim3 blocks, 
     config.stream = gpu->stream;
     if (!gpu->failed && blocks.x > 0)
         gpu_ok(gpu, cudaLaunchKernelEx(&config, kernel, arguments...), "starting a kernel");
+}
+
+/* As many blocks as run at once. */
+static inline int wide_grid(const struct gpu *gpu)
+{
+    return BLOCKS_PER_MULTIPROCESSOR * gpu->multiprocessors;
 }
 
 static inline int threads_for(struct gpu *gpu, int columns)

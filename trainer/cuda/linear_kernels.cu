@@ -50,7 +50,7 @@ template <typename T> KERNEL pieces_set(adapter_pieces pieces, const float *valu
 
 void gpu_pieces_set(struct gpu *gpu, adapter_pieces pieces, const float *values)
 {
-    launch(gpu, TYPED(&gpu->device, pieces_set), dim3(gpu->wide_grid), BLOCK, pieces, values);
+    launch(gpu, TYPED(&gpu->device, pieces_set), dim3(wide_grid(gpu)), BLOCK, pieces, values);
 }
 
 KERNEL pieces_add(adapter_pieces pieces, float *gradients)
@@ -62,7 +62,7 @@ KERNEL pieces_add(adapter_pieces pieces, float *gradients)
 
 void gpu_pieces_add(struct gpu *gpu, adapter_pieces pieces, float *gradients)
 {
-    launch(gpu, pieces_add, dim3(gpu->wide_grid), BLOCK, pieces, gradients);
+    launch(gpu, pieces_add, dim3(wide_grid(gpu)), BLOCK, pieces, gradients);
 }
 
 template <typename T> KERNEL drop(matrix from, dropout how, bool adds, matrix to)
