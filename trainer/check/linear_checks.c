@@ -1,5 +1,6 @@
 /* The ops that take a linear, with sizes as odd as those of op_checks.c. */
 #include "trainer/check/checks.h"
+#include "trainer/ops/block.h"
 #include "trainer/ops/gated.h"
 #include "trainer/ops/head.h"
 
@@ -65,14 +66,12 @@ static void keep_gradients(struct rig *rig, const struct linear_spec *spec)
 
 static struct linear *create(struct rig *rig, const struct linear_spec *spec, int rows)
 {
-    int outputs = linear_outputs(spec);
     struct workload workload = {.rows = rows,
-                                .widest = spec->inputs > outputs ? spec->inputs : outputs,
-                                .low_rank = linear_low_columns(spec),
                                 .dropout = spec->dropout > 0,
                                 .logit_rows = spec->exact ? rows : 0,
-                                .vocabulary = spec->exact ? outputs : 0,
+                                .vocabulary = spec->exact ? linear_outputs(spec) : 0,
                                 .logit_inputs = spec->inputs};
+    workload_cover(&workload, spec);
     struct linear *linear =
         rig_reserve(rig, workload) ? rig->ops->linear_create(rig->device, spec, &rig->error) : NULL;
     rig_ok(rig, linear ? 0 : -1);

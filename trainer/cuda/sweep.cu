@@ -304,10 +304,12 @@ template <bool rounds> static sweep_kernel kernel_for(const sweep *of)
 
 size_t sweep_scratch_bytes(const struct gpu *gpu, const workload *workload)
 {
-    size_t strips = pieces_of(workload->widest, STRIP_COLUMNS);
-    size_t down = (strips + gpu->multiprocessors) * STRIP_COLUMNS;
-    return SWEEP_MAX_STRANDS *
-           ((strips * workload->rows + down) * SWEEP_RANK * sizeof(float) + 512);
+    /* Each strand may end in a strip that is not full. A block of SwiGLU's slopes sums down all
+     * three, and there is at most one block for each multiprocessor, or for each strip. */
+    int strips = pieces_of(workload->widest_parts, STRIP_COLUMNS) + SWEEP_MAX_STRANDS - 1;
+    size_t across = (size_t)strips * workload->rows;
+    size_t down = (size_t)SWEEP_MAX_STRANDS * larger(strips, gpu->multiprocessors) * STRIP_COLUMNS;
+    return (across + down) * SWEEP_RANK * sizeof(float) + 2 * SWEEP_MAX_STRANDS * 256;
 }
 
 void gpu_sweep(struct gpu *gpu, const sweep *sweep, struct block *scratch)
@@ -329,9 +331,10 @@ void gpu_sweep(struct gpu *gpu, const sweep *sweep, struct block *scratch)
     job.bands = pieces_of(job.rows, job.band_rows);
     for (int s = 0; s < job.strand_count; s++) {
         size_t columns = job.backward ? job.strands[s].columns : 0;
+        size_t rows = job.strands[s].weights ? job.rows : 0;
         partial_sums *sums = &job.sums[s];
         size_t bytes = SWEEP_RANK * sizeof(float);
-        sums->across = (float *)block_array(scratch, (size_t)sums->strips * job.rows, bytes);
+        sums->across = (float *)block_array(scratch, sums->strips * rows, bytes);
         sums->down = (float *)block_array(scratch, job.bands * columns, bytes);
         vectors = larger(vectors, (int)columns / 8 * SWEEP_RANK);
     }

@@ -15,7 +15,7 @@ extern "C" {
 #include "base/error.h"
 
 /* Raised with every change to this table or the comm table, once a release has shipped them. */
-#define BACKEND_VERSION 3
+#define BACKEND_VERSION 4
 
 /* FP8 is for the frozen products alone; its activations are bf16. */
 enum precision { PRECISION_F32, PRECISION_BF16, PRECISION_FP8 };
@@ -128,8 +128,9 @@ struct workload {
     int segments, longest; /* how many at once, and the rows of one (of queries or of keys) */
     int heads, kv_heads, head_size;
     bool causal;
-    int widest;   /* inputs or outputs of any linear that is not `exact` */
-    int low_rank; /* columns of any `low` */
+    int widest;       /* inputs or outputs of any linear that is not `exact` */
+    int widest_parts; /* the same, with the inputs counted once for each part */
+    int low_rank;     /* columns of any `low` */
     bool dropout;
     int logit_rows, vocabulary;
     int logit_inputs; /* for head_loss */

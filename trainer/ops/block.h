@@ -37,5 +37,7 @@ static inline struct matrix block_matrix(struct block *block, int rows, int colu
 static inline void workload_cover(struct workload *workload, const struct linear_spec *spec)
 {
     workload->widest = larger(workload->widest, larger(spec->inputs, linear_outputs(spec)));
+    workload->widest_parts = larger(workload->widest_parts,
+                                    larger(spec->part_count * spec->inputs, linear_outputs(spec)));
     workload->low_rank = larger(workload->low_rank, linear_low_columns(spec));
 }
