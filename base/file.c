@@ -21,8 +21,10 @@ int file_read(const char *path, size_t limit_bytes, struct buffer *out, struct e
     if (fd < 0)
         return error_errno(error, "cannot open %s", path);
     /* A file that is said to be too large still gets one read, since /sys says 4096 of each. */
-    struct stat status;
+    struct stat status = {0};
     bool seems_too_large = fstat(fd, &status) == 0 && (size_t)status.st_size > limit_bytes;
+    if (!seems_too_large && status.st_size > READ_CHUNK_BYTES) /* growing would take up to twice */
+        buffer_reserve(out, (size_t)status.st_size + READ_CHUNK_BYTES);
     size_t start = out->length;
     ssize_t got;
     do {
