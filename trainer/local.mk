@@ -4,7 +4,8 @@ trainer_ops_libops_la_SOURCES = \
 	trainer/ops/gated.h trainer/ops/head.h \
 	trainer/ops/host_limits.c trainer/ops/host_limits.h \
 	trainer/ops/host_memory.c trainer/ops/host_memory.h \
-	trainer/ops/reference.c trainer/ops/reference.h
+	trainer/ops/reference.c trainer/ops/reference.h \
+	trainer/ops/ulimits.c trainer/ops/ulimits.h
 
 # The library's insides, which the unit tests link too.
 noinst_LTLIBRARIES += trainer/libcore.la

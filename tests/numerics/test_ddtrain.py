@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import run
+from harness import is_sanitized, run
 from numerics import kit
 
 
@@ -130,6 +130,59 @@ def test_less_memory_means_recomputation_and_the_same_run_or_else_a_refusal():
     kit.assert_same_run("tight", "out")
     said = kit.train(out="none", max_memory=8 / 1024, status=1, **options).stderr
     assert re.search(r"need \d+ MiB, and a sample of \d+ tokens .* this rank has 8 MiB", said)
+
+
+def under_ulimit(flag, mib, *command, status=0):
+    if is_sanitized():
+        pytest.skip("a sanitizer takes terabytes of addresses")
+    limited = ["sh", "-c", f'ulimit {flag} {mib << 10} && exec "$@"', "sh"]
+    env = {**os.environ, "OMP_WAIT_POLICY": "passive"}
+    return run(*limited, *command, status=status, env=env).stderr
+
+
+def least_ulimit(flag, *command):
+    said = under_ulimit(flag, 300, *command, status=1)
+    return int(re.search(rf"ulimit {flag} allows 300 MiB, .* at least (\d+) MiB", said)[1])
+
+
+@pytest.mark.parametrize(("flag", "threads"), [("-v", 1), ("-v", 3), ("-d", 3)])
+def test_a_run_is_refused_at_once_under_a_ulimit_or_else_ends_well(flag, threads):
+    """Samples of many lengths make oneDNN compile more and more, long after the start."""
+    kit.write_model(Path("model"), hidden_size=128, intermediate_size=1024, num_hidden_layers=3)
+    kit.write_samples(Path("data.jsonl"), 40, longest=600)
+    command = kit.command(batch=2, threads=threads, save_every=4)
+    least = least_ulimit(flag, *command)
+    assert not Path("out/metrics.jsonl").exists()
+    assert "2 of 3 layers recomputed" in under_ulimit(flag, least + 1, *command)
+    assert kit.column("step")[-1] == 20
+
+
+@pytest.mark.parametrize(("flag", "dtype"), [("-v", np.float32), ("-d", np.float16)])
+def test_a_ulimit_counts_weights_once(flag, dtype):
+    """Under -v they count as a mapped file, and under -d only when they are converted."""
+    needs = []
+    for words in (101, 101 + (1 << 19)):
+        kit.write_model(Path("model"), stored=dtype, vocab_size=words)
+        needs.append(least_ulimit(flag, *kit.command(epochs=9)))
+    assert needs[1] - needs[0] == pytest.approx(64, abs=8)
+
+
+def test_a_ulimit_counts_the_stacks_that_openmp_is_asked_for():
+    command = kit.command(threads=5)
+    small, large = (
+        least_ulimit("-v", "env", f"OMP_STACKSIZE={size}", *command) for size in (4096, "1g")
+    )
+    assert large - small == pytest.approx(4 * 1020, abs=2)
+
+
+def test_a_ulimit_is_named_wherever_it_is_met():
+    kit.write_samples(Path("data.jsonl"), 1500, longest=1000)
+    least_ulimit("-v", *kit.command(threads=64))
+    least_ulimit("-v", *kit.command("generate", model="model", prompt="a"))
+    least_ulimit("-v", *kit.command("bench", shape="smollm2-135m", layers=1))
+    os.truncate("model/model.safetensors", 1 << 30)
+    said = under_ulimit("-v", 300, *kit.command(), status=1)
+    assert "cannot map it: Cannot allocate memory (ulimit -v allows 300 MiB)" in said
 
 
 def test_a_terminal_gets_a_bar_that_fits_it():

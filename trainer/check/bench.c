@@ -8,6 +8,7 @@
 #include "trainer/job/devices.h"
 #include "trainer/job/group.h"
 #include "trainer/models/optimizer.h"
+#include "trainer/ops/block.h"
 
 enum { DEFAULT_STEPS = 5 };
 
@@ -45,7 +46,7 @@ static int load(struct bench *self, struct error *error)
     const struct options *options = &self->job->options;
     struct adapter *adapter = self->model->adapter;
     int ranks = self->job->place.ranks;
-    self->samples = options->batch == UNSET ? 1 : (int)(options->batch + ranks - 1) / ranks;
+    self->samples = options->batch == UNSET ? 1 : pieces_of((int)options->batch, ranks);
     struct plan_request request = {
         .longest = self->model->tokens,
         .samples = self->samples,
@@ -54,6 +55,7 @@ static int load(struct bench *self, struct error *error)
         .fixed_bytes = adapter_load_bytes(adapter) + optimizer_bytes(adapter),
         .working_bytes = self->kind->working_bytes,
         .model = self->model,
+        .ulimit = plan_find_ulimit(adapter, job_threads(self->job), 2),
     };
     struct plan plan;
     if (plan_make(self->device, &request, &plan, error) < 0 ||

@@ -1,6 +1,7 @@
 /* The public calls. */
 #include "trainer/ddlora.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "base/strv.h"
@@ -8,6 +9,7 @@
 #include "trainer/check/selfcheck.h"
 #include "trainer/job/job.h"
 #include "trainer/library/generate.h"
+#include "trainer/ops/ulimits.h"
 #include "trainer/run/train.h"
 
 const char *ddlora_version(void)
@@ -55,7 +57,23 @@ static enum ddlora_status begin(struct ddlora *job, enum ddlora_command command)
     if (options_check(&job->options, command, &job->error) < 0 ||
         place_read(&job->place, &job->error) < 0)
         return DDLORA_USAGE;
+    ulimit_bound_arenas(job_threads(job));
     return signals_divert(&job->signals, &job->error) < 0 ? DDLORA_FAILED : DDLORA_OK;
+}
+
+/* A library, a model's file and a GPU's driver are all mapped before there is a plan. */
+static void name_ulimit(struct error *error)
+{
+    const char *const signs[] = {strerror(ENOMEM), "failed to map", "out of memory",
+                                 "out of host memory", "not enough memory to"};
+    struct ulimit limit = ulimit_tightest();
+    for (size_t i = 0; limit.name && i < COUNT_OF(signs); i++) {
+        if (strstr(error->text, signs[i])) {
+            error_write(error, "%s (%s allows %zu MiB)", error->text, limit.name,
+                        limit.bytes >> 20);
+            return;
+        }
+    }
 }
 
 static enum ddlora_status end(struct ddlora *job, int result)
@@ -63,6 +81,7 @@ static enum ddlora_status end(struct ddlora *job, int result)
     signals_restore(&job->signals);
     if (result == 0)
         return DDLORA_OK;
+    name_ulimit(&job->error);
     /* A stop must not hide a fault of this rank's own. Peers that were stopped too are none. */
     const char *text = job->error.text;
     if (!job->stop || !(text_ends_with(text, "stopped") || strstr(text, "lost a peer")))

@@ -63,7 +63,8 @@ static int load(struct generator *self, struct error *error)
     struct plan plan;
     if (!(self->adapter = adapter_host_vector(&llama->adapter, error)) ||
         (folder && llama_family.read_adapter(&self->model->model, folder, self->adapter, error)) ||
-        llama_plan(llama, rows, 1, 0, &plan, error) < 0 || llama_load(llama, &plan, error) < 0)
+        llama_plan(llama, rows, job_threads(self->job), &plan, error) < 0 ||
+        llama_load(llama, &plan, error) < 0)
         return -1;
     if (folder)
         adapter_upload(&llama->adapter, self->adapter);

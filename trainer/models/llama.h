@@ -58,8 +58,9 @@ int llama_declare(struct llama *llama, struct lora lora, struct weight_source so
 void llama_free(struct llama *llama);
 
 size_t llama_working_bytes(const struct llama *llama, const struct plan *plan);
-int llama_plan(const struct llama *llama, int longest, int samples, size_t other_bytes,
-               struct plan *plan, struct error *error);
+/* For generation, in which a prompt comes `rows` at a time. */
+int llama_plan(const struct llama *llama, int rows, int threads, struct plan *plan,
+               struct error *error);
 int llama_load(struct llama *llama, const struct plan *plan, struct error *error);
 
 /* Queues one micro-batch. Its loss is added to a sum on the device. */

@@ -5,6 +5,7 @@
 #include "base/strv.h"
 #include "trainer/data/model_folder.h"
 #include "trainer/models/peft.h"
+#include "trainer/ops/ulimits.h"
 
 struct llama_samples {
     struct samples samples;
@@ -106,7 +107,7 @@ static struct dataset *open_dataset(struct llama_model *self, const char *path, 
         .response_field = options->response_field,
         .seq_len = options->seq_len == UNSET ? limit : (int32_t)options->seq_len,
         .vocab_size = self->llama.config.vocabulary,
-        .threads = self->threads,
+        .threads = ulimit_spare_threads(self->threads),
         .index_path = index_path,
         .stop = self->llama.stop,
     };

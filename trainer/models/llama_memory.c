@@ -127,15 +127,17 @@ static size_t working_bytes(const void *llama, const struct plan *plan)
     return llama_working_bytes(llama, plan);
 }
 
-int llama_plan(const struct llama *llama, int longest, int samples, size_t other_bytes,
-               struct plan *plan, struct error *error)
+int llama_plan(const struct llama *llama, int rows, int threads, struct plan *plan,
+               struct error *error)
 {
-    struct plan_request request = {.longest = longest,
-                                   .samples = samples,
+    const double shapes = 3; /* a prompt's whole pieces, its last, and one token */
+    struct plan_request request = {.longest = rows,
+                                   .samples = 1,
                                    .layers = llama->config.layers,
-                                   .fixed_bytes = adapter_load_bytes(&llama->adapter) + other_bytes,
+                                   .fixed_bytes = adapter_load_bytes(&llama->adapter),
                                    .working_bytes = working_bytes,
-                                   .model = llama};
+                                   .model = llama,
+                                   .ulimit = plan_find_ulimit(&llama->adapter, threads, shapes)};
     return plan_make(llama->device, &request, plan, error);
 }
 

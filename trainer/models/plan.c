@@ -1,6 +1,38 @@
 #include "trainer/models/plan.h"
 
+#include "trainer/job/devices.h"
+#include "trainer/ops/host_memory.h"
+#include "trainer/ops/ulimits.h"
+
 enum { MIN_LOGIT_ROWS = 64 };
+/* oneDNN maps 256 KiB for each kernel that it compiles, until its cache is full. The most that has
+ * been seen is 770 MiB. */
+enum { LEAST_CODE_MIB = 128, CODE_MIB_PER_SHAPE = 64, MOST_CODE_MIB = 1024 };
+
+/* The addresses that loading takes for the weights, less the memory that is planned for them. */
+static int64_t weights_surplus(const struct adapter *adapter)
+{
+    int64_t bytes = 0;
+    for (const struct adapter_linear *linear = adapter->first; linear; linear = linear->next) {
+        const struct linear_spec *spec = &linear->spec;
+        size_t row_bytes = spec->inputs * element_bytes(adapter->device->type);
+        for (int p = 0; p < spec->part_count; p++)
+            if (!host_uses_in_place(adapter->device, spec, p))
+                bytes += (int64_t)host_span_bytes(spec->parts[p].outputs * row_bytes);
+        bytes -= (int64_t)linear->needs.bytes;
+    }
+    return bytes;
+}
+
+struct plan_ulimit plan_find_ulimit(const struct adapter *adapter, int threads, double shapes)
+{
+    struct ulimit limit = ulimit_tightest();
+    if (!limit.name || !device_is_cpu(adapter->device))
+        return (struct plan_ulimit){0};
+    size_t code_mib = (size_t)fmin(LEAST_CODE_MIB + CODE_MIB_PER_SHAPE * shapes, MOST_CODE_MIB);
+    size_t bytes = limit.used_bytes + ulimit_thread_bytes(threads) + (code_mib << 20);
+    return (struct plan_ulimit){limit.name, limit.bytes, (int64_t)bytes + weights_surplus(adapter)};
+}
 
 static int least(int64_t a, int64_t b)
 {
@@ -13,7 +45,9 @@ static bool fits(const struct device *device, const struct plan_request *request
     plan->samples = least(request->samples, plan->rows);
     plan->logit_rows = least(plan->logit_rows, plan->rows);
     plan->bytes = request->fixed_bytes + request->working_bytes(request->model, plan);
-    return plan->bytes <= device->free_bytes;
+    const struct plan_ulimit *ulimit = &request->ulimit;
+    return plan->bytes <= device->free_bytes &&
+           (!ulimit->name || plan->bytes + ulimit->unplanned_bytes <= ulimit->bytes);
 }
 
 /* Gives up what costs the least speed: first the size of the micro-batch, down to a quarter of the
@@ -46,6 +80,24 @@ static const char *advice(const struct device *device, const struct plan_request
                                   : "Shorter samples (--seq-len) need less";
 }
 
+static int refuse(const struct device *device, const struct plan_request *request,
+                  const struct plan *plan, struct error *error)
+{
+    const struct plan_ulimit *ulimit = &request->ulimit;
+    if (plan->bytes <= device->free_bytes)
+        return error_set(error,
+                         "not enough memory on %s: %s allows %zu MiB, and with a sample of %d "
+                         "tokens this rank needs at least %zu MiB of addresses. Raise that limit",
+                         device->name, ulimit->name, ulimit->bytes >> 20, plan->longest,
+                         ((plan->bytes + ulimit->unplanned_bytes) >> 20) + 1);
+    return error_set(error,
+                     "not enough memory on %s: the model and its adapter need %zu MiB, and a "
+                     "sample of %d tokens at least %zu MiB more, but this rank has %zu MiB. %s",
+                     device->name, request->fixed_bytes >> 20, plan->longest,
+                     (plan->bytes - request->fixed_bytes) >> 20, device->free_bytes >> 20,
+                     advice(device, request));
+}
+
 int plan_make(const struct device *device, const struct plan_request *request, struct plan *plan,
               struct error *error)
 {
@@ -58,13 +110,7 @@ int plan_make(const struct device *device, const struct plan_request *request, s
     };
     while (!fits(device, request, plan)) {
         if (!shrink(device, request, plan))
-            return error_set(error,
-                             "not enough memory on %s: the model and its adapter need %zu MiB, "
-                             "and a sample of %d tokens at least %zu MiB more, but this rank has "
-                             "%zu MiB. %s",
-                             device->name, request->fixed_bytes >> 20, plan->longest,
-                             (plan->bytes - request->fixed_bytes) >> 20, device->free_bytes >> 20,
-                             advice(device, request));
+            return refuse(device, request, plan, error);
     }
     return 0;
 }

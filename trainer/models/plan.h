@@ -1,7 +1,7 @@
 /* The memory plan: made before anything is loaded, so that a run that starts also finishes. */
 #pragma once
 
-#include "trainer/ops/backend.h"
+#include "trainer/models/adapter.h"
 
 struct plan {
     int longest, samples; /* the longest sample, and the most in one micro-batch */
@@ -13,6 +13,13 @@ struct plan {
     size_t bytes;
 };
 
+/* A limit on the process's addresses. Zeroed, it is none. */
+struct plan_ulimit {
+    const char *name;
+    size_t bytes;
+    int64_t unplanned_bytes; /* what it counts beside a plan's bytes; mapped files make it less */
+};
+
 struct plan_request {
     int longest, samples; /* the longest sample, and the most that a rank may get at once */
     int layers;
@@ -22,8 +29,12 @@ struct plan_request {
     size_t fixed_bytes; /* weights, adapter and optimizer */
     size_t (*working_bytes)(const void *model, const struct plan *plan);
     const void *model;
+    struct plan_ulimit ulimit;
 };
 
+/* The limit on a CPU, for a model that is open and not yet loaded, and that will be given about so
+ * many micro-batches of different shapes. */
+struct plan_ulimit plan_find_ulimit(const struct adapter *adapter, int threads, double shapes);
 /* The fastest plan that fits the device, or an error with the numbers. */
 int plan_make(const struct device *device, const struct plan_request *request, struct plan *plan,
               struct error *error);

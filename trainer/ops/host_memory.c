@@ -5,16 +5,25 @@
 
 enum { ALIGNMENT = 256, HUGE_PAGE_BYTES = 2 << 20 };
 
+static size_t alignment_for(size_t bytes)
+{
+    return bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : ALIGNMENT;
+}
+
+size_t host_span_bytes(size_t bytes)
+{
+    return bytes + alignment_for(bytes);
+}
+
 void *host_allocate(struct device *device, size_t bytes, struct error *error)
 {
     (void)device;
-    bool huge = bytes >= HUGE_PAGE_BYTES;
     void *memory;
-    if (posix_memalign(&memory, huge ? HUGE_PAGE_BYTES : ALIGNMENT, bytes ? bytes : 1) != 0) {
+    if (posix_memalign(&memory, alignment_for(bytes), bytes ? bytes : 1) != 0) {
         error_write(error, "out of host memory: cannot allocate %zu MiB", bytes >> 20);
         return NULL;
     }
-    if (huge)
+    if (bytes >= HUGE_PAGE_BYTES)
         madvise(memory, bytes, MADV_HUGEPAGE);
     return memset(memory, 0, bytes);
 }

@@ -100,6 +100,16 @@ static int plan_steps(struct run *run, struct error *error)
     return 0;
 }
 
+/* Of the whole run, at most: any two in a row are together more than full. */
+static double micro_batches(const struct run *run)
+{
+    double steps = (double)run->lr.steps, count = (double)run->data->count;
+    double samples = steps * fmin(run->order.batch, count);
+    double tokens = samples * run->data->longest;
+    double held_out = run->held_out ? (double)run->held_out->count : 0;
+    return fmin(samples, steps + 2 * tokens / run->device->best_rows) + held_out;
+}
+
 static int plan_memory(struct run *run, struct error *error)
 {
     const struct adapter *adapter = run->model->adapter;
@@ -116,6 +126,7 @@ static int plan_memory(struct run *run, struct error *error)
         .fixed_bytes = adapter_load_bytes(adapter) + optimizer_bytes(adapter) + host_bytes,
         .working_bytes = run->family->working_bytes,
         .model = run->model,
+        .ulimit = plan_find_ulimit(adapter, job_threads(run->job), micro_batches(run)),
     };
     return plan_make(run->device, &request, &run->plan, error);
 }
