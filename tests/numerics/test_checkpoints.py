@@ -235,6 +235,18 @@ def test_it_does_not_start_over_on_top_of_earlier_work():
     assert_refused("another program's metrics.jsonl")
 
 
+def test_a_checkpoint_that_may_not_be_read_is_not_taken_for_damaged():
+    kit.train(steps=4, save_every=2)
+    before = kit.contents("out")
+    newest = kit.checkpoints()[-1]
+    newest.chmod(0)
+    unlike_root = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+    said = run(*unlike_root, *kit.command(steps=4), status=1).stderr
+    assert f"cannot open {newest}: Permission denied" in said and "damaged" not in said
+    newest.chmod(0o644)
+    assert kit.contents("out") == before
+
+
 def test_a_run_killed_before_its_first_save_starts_again():
     interrupt(signal.SIGKILL, -signal.SIGKILL)
     assert "resuming" not in assert_resumes_exactly()

@@ -1,5 +1,6 @@
 #include "trainer/run/resume.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -55,6 +56,8 @@ static int try_file(const struct run *run, int64_t step, struct checkpoint *chec
         verdict = CHECKPOINT_FOREIGN;
     } else if (file_read(path, size_limit(run), &checkpoint->file, error) == 0) {
         verdict = checkpoint_parse(checkpoint, error);
+    } else if (errno != EIO && errno != ENOENT) {
+        verdict = CHECKPOINT_FOREIGN; /* it may be sound, and an older one would undo its steps */
     }
     int result = 0;
     if (verdict == CHECKPOINT_DAMAGED) {
