@@ -71,6 +71,14 @@ def test_a_video_without_a_caption_is_named_and_a_picture_with_one_is_a_clip():
     assert pairs(listing_of({}, prefix="XYZ")) == [("b.mp4", "XYZ"), ("c.png", "XYZ Still")]
 
 
+def test_folders_that_link_to_each_other_are_not_walked_in_circles():
+    listing_of({"a/x.mp4": "", "a/x.txt": "X", "b/y.mp4": "", "b/y.txt": "Y"})
+    Path("set/a/b").symlink_to("../b")
+    Path("set/b/a").symlink_to("../a")
+    names = [name for name, _ in pairs(listing_of({}))]
+    assert names == ["a/b/y.mp4", "a/x.mp4", "b/a/x.mp4", "b/y.mp4"]
+
+
 def test_columns_may_be_named():
     files = {"l.csv": "Clip,caption,long\na.mp4,Short,Long\n"}
     assert pairs(listing_of(files, "l.csv", "Clip", "long")) == [("a.mp4", "Long")]

@@ -211,14 +211,16 @@ def add_paired_lines(listing: Listing, videos: Path) -> None:
         listing.add(name, caption)
 
 
-def visible_files(folder: Path) -> Iterator[Path]:
+def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows no link that leads back to a folder on the way here, or above one."""
+    way = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
         if not path.is_dir():
             yield path
-        elif not folder.resolve().is_relative_to(path.resolve()):  # a link that leads back up
-            yield from visible_files(path)
+        elif not any(passed.is_relative_to(path.resolve()) for passed in way):
+            yield from visible_files(path, way)
 
 
 def add_folder(listing: Listing) -> None:
