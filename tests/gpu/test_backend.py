@@ -123,6 +123,19 @@ def test_a_dead_peer_ends_a_rank_with_a_message(gpu, tmp_path):
         job.wait_for("lost a peer: NCCL: ")
 
 
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("STAND_IN_FAILING_QUERY=12", "ddtrain: GPU 0: uncorrectable NVLink error"),
+        ("STAND_IN_NO_ROOM_FOR_NCCL=1", "ddtrain: NCCL: unhandled cuda error"),
+    ],
+)
+def test_a_gpu_that_fails_in_a_collective_does_not_blame_its_peers(stand_in, setting, cause):
+    healthy, faulty = kit.run_ranks(command(steps=9), ["env", setting, *command(steps=9)], status=1)
+    assert cause in faulty and "lost a peer" not in faulty
+    assert "lost a peer" in healthy
+
+
 def test_a_rank_that_waits_for_a_stalled_peer_can_be_stopped_and_saves(gpu, tmp_path):
     job, pids = ranks_that_say_their_pids(tmp_path)
     with job:

@@ -23,6 +23,7 @@ struct comm {
     const volatile int *stop;
     char *staging; /* on the GPU, for host memory on its way */
     size_t staging_bytes;
+    bool cuda_failed; /* inside NCCL */
 };
 
 struct ending {
@@ -59,10 +60,11 @@ static void end(struct comm *self, ncclResult_t (*call)(ncclComm_t nccl))
         pthread_detach(thread);
 }
 
-static int check(ncclResult_t result, struct error *error)
+static int check(struct comm *self, ncclResult_t result, struct error *error)
 {
     if (result == ncclSuccess || result == ncclInProgress)
         return 0;
+    self->cuda_failed = result == ncclUnhandledCudaError;
     const char *detail = ncclGetLastError(NULL);
     return error_set(error, "NCCL: %s%s%s", ncclGetErrorString(result), *detail ? ": " : "",
                      detail);
@@ -72,7 +74,8 @@ static int check(ncclResult_t result, struct error *error)
 static int poll_once(struct comm *self, struct error *error)
 {
     ncclResult_t state = ncclSuccess;
-    if (check(ncclCommGetAsyncError(self->nccl, &state), error) < 0 || check(state, error) < 0)
+    if (check(self, ncclCommGetAsyncError(self->nccl, &state), error) < 0 ||
+        check(self, state, error) < 0)
         return -1;
     if (state == ncclInProgress) /* its kernel may not be in the stream yet */
         return 0;
@@ -85,7 +88,7 @@ static int poll_once(struct comm *self, struct error *error)
 
 static int finish(struct comm *self, ncclResult_t started, int64_t deadline_ms, struct error *error)
 {
-    int state = check(started, error);
+    int state = check(self, started, error);
     while (state == 0 && (state = poll_once(self, error)) == 0) {
         if (*self->stop)
             state = error_set(error, "stopped");
@@ -111,10 +114,11 @@ static void destroy(struct comm *self)
     free(self);
 }
 
-static int share_id(const struct comm_setup *setup, ncclUniqueId *id, struct error *error)
+static int share_id(struct comm *self, const struct comm_setup *setup, ncclUniqueId *id,
+                    struct error *error)
 {
     if (setup->rank == 0)
-        return check(ncclGetUniqueId(id), error) < 0
+        return check(self, ncclGetUniqueId(id), error) < 0
                    ? -1
                    : setup->set(setup->store, "nccl", id, sizeof *id, error);
     struct buffer value = {0};
@@ -131,7 +135,7 @@ static int join(struct comm *self, const struct comm_setup *setup, struct error 
 {
     ncclUniqueId id;
     if (!(self->staging = gpu_allocate(&self->gpu->device, self->staging_bytes, error)) ||
-        share_id(setup, &id, error) < 0)
+        share_id(self, setup, &id, error) < 0)
         return -1;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -156,14 +160,19 @@ static struct comm *connect_ranks(struct device *device, const struct comm_setup
     return NULL;
 }
 
+static int failure(const struct comm *self)
+{
+    return self->gpu->failed || self->cuda_failed ? COMM_OWN_FAULT : -1;
+}
+
 /* A GPU that has failed sends nothing, so that its peers never take its results for good ones. */
 static int sum(struct comm *self, float *values, size_t count, struct error *error)
 {
     if (gpu_result(self->gpu, error) < 0)
-        return -1;
+        return failure(self);
     ncclResult_t started =
         ncclAllReduce(values, values, count, ncclFloat32, ncclSum, self->nccl, self->gpu->stream);
-    return finish(self, started, no_deadline, error);
+    return finish(self, started, no_deadline, error) < 0 ? failure(self) : 0;
 }
 
 static int gather(struct comm *self, const void *mine, size_t bytes, void *all, struct error *error)
@@ -174,12 +183,13 @@ static int gather(struct comm *self, const void *mine, size_t bytes, void *all, 
     char *own = self->staging + bytes * self->rank;
     gpu_upload(device, own, mine, bytes);
     if (gpu_result(self->gpu, error) < 0)
-        return -1;
+        return failure(self);
     ncclResult_t started =
         ncclAllGather(own, self->staging, bytes, ncclUint8, self->nccl, self->gpu->stream);
-    if (finish(self, started, no_deadline, error) < 0)
-        return -1;
-    return gpu_download(device, all, self->staging, bytes * self->ranks, error);
+    if (finish(self, started, no_deadline, error) < 0 ||
+        gpu_download(device, all, self->staging, bytes * self->ranks, error) < 0)
+        return failure(self);
+    return 0;
 }
 
 static int broadcast_piece(struct comm *self, void *host, size_t bytes, int root,
@@ -202,7 +212,7 @@ static int broadcast(struct comm *self, void *host, size_t bytes, int root, stru
     for (size_t done = 0; done < bytes; done += STAGING_BYTES) {
         size_t piece = bytes - done < STAGING_BYTES ? bytes - done : STAGING_BYTES;
         if (broadcast_piece(self, (char *)host + done, piece, root, error) < 0)
-            return -1;
+            return failure(self);
     }
     return 0;
 }

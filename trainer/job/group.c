@@ -206,6 +206,8 @@ void group_farewell(struct group *group)
 static int after_waiting(int result, struct error *error)
 {
     ddheartbeat_waiting(false);
+    if (result == COMM_OWN_FAULT)
+        return -1;
     return result < 0 ? lost_peer(error) : 0;
 }
 

@@ -1,6 +1,6 @@
 /* The job's ranks together: finding each other through the store, and collectives that work for a
  * single rank too. When a collective fails, the error says "lost a peer", by which ddlaunch knows
- * not to blame this rank. */
+ * not to blame this rank, unless its own device has failed. */
 #pragma once
 
 #include "trainer/job/place.h"

@@ -26,6 +26,9 @@ struct comm_setup {
 
 struct comm;
 
+/* What a collective returns in place of -1 where this rank's own device is the cause. */
+enum { COMM_OWN_FAULT = -2 };
+
 struct comm_ops {
     struct comm *(*connect)(struct device *device, const struct comm_setup *setup,
                             struct error *error);

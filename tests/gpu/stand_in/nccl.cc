@@ -116,6 +116,8 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
                            cudaStream_t stream)
 {
     REQUIRE(datatype == ncclFloat32 && op == ncclSum);
+    if (setting("STAND_IN_NO_ROOM_FOR_NCCL", 0))
+        return ncclUnhandledCudaError;
     return collective(comm, sendbuff, 4 * count, recvbuff, stream, [=](const Parts &parts) {
         std::string sums(4 * count, 0);
         for (const std::string &part : parts)
@@ -167,8 +169,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
     return ncclSuccess;
 }
 
-const char *ncclGetErrorString(ncclResult_t)
+const char *ncclGetErrorString(ncclResult_t result)
 {
+    if (result == ncclUnhandledCudaError)
+        return "unhandled cuda error";
     return "remote process exited or there was a network error";
 }
 

@@ -212,6 +212,9 @@ cudaError_t cudaStreamSynchronize(cudaStream_t)
 
 cudaError_t cudaStreamQuery(cudaStream_t)
 {
+    static int queries;
+    if (++queries == setting("STAND_IN_FAILING_QUERY", 0))
+        return cudaErrorNvlinkUncorrectable;
     return await(enqueued);
 }
 
@@ -267,5 +270,7 @@ cudaError_t cudaDriverGetVersion(int *driverVersion)
 
 const char *cudaGetErrorString(cudaError_t error)
 {
+    if (error == cudaErrorNvlinkUncorrectable)
+        return "uncorrectable NVLink error";
     return error == cudaErrorNoDevice ? "no CUDA-capable device is detected" : "out of memory";
 }

@@ -7,7 +7,9 @@
  *   STAND_IN_MIB         its memory (8192)
  *   STAND_IN_FAULTY      its products are too large by so many thousandths (0)
  *   STAND_IN_FAULTY_FP8  the same, for those in FP8 alone
- *   STAND_IN_NO_BIAS     if 1, it has no algorithm for a product with a bias */
+ *   STAND_IN_NO_BIAS     if 1, it has no algorithm for a product with a bias
+ *   STAND_IN_FAILING_QUERY     this look at the stream, from 1, finds a fault of the hardware
+ *   STAND_IN_NO_ROOM_FOR_NCCL  if 1, NCCL cannot allocate what its first sum needs */
 #pragma once
 
 #include <cuda_runtime_api.h>
