@@ -84,6 +84,7 @@ trainer_cpu_ddlora_cpu_la_SOURCES = \
 	trainer/cpu/backend.c \
 	trainer/cpu/cpu.h \
 	trainer/cpu/dit_rows.c trainer/cpu/dit_rows.h \
+	trainer/cpu/dot.c trainer/cpu/dot.h \
 	trainer/cpu/gloo_comm.cc trainer/cpu/gloo_comm.h \
 	trainer/cpu/linear.c trainer/cpu/linear.h \
 	trainer/cpu/loss.c trainer/cpu/loss.h \
@@ -105,6 +106,12 @@ trainer_cpu_ddlora_cpu_la_LIBADD = trainer/ops/libops.la base/libbase.la -ldnnl 
 trainer_cpu_ddlora_cpu_la_LDFLAGS = $(BACKEND_LDFLAGS) -fopenmp
 # As C: libtool links C++ with -nostdlib, under which clang leaves out OpenMP's library.
 trainer_cpu_ddlora_cpu_la_LINK = $(LINK) $(trainer_cpu_ddlora_cpu_la_LDFLAGS)
+
+unit_tests += tests/unit/test_tiles
+tests_unit_test_tiles_SOURCES = tests/unit/test_tiles.c trainer/cpu/dot.c trainer/cpu/matmul.c \
+	trainer/cpu/pack.c trainer/cpu/tiles.c
+tests_unit_test_tiles_CFLAGS = $(trainer_cpu_ddlora_cpu_la_CFLAGS)
+tests_unit_test_tiles_LDADD = base/libbase.la $(CMOCKA_LIBS) -ldnnl -lm
 
 unit_tests += tests/unit/test_trainer tests/fuzz/checkpoint
 tests_unit_test_trainer_SOURCES = tests/unit/test_trainer.c

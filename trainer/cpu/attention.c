@@ -7,6 +7,7 @@
 #include <omp.h>
 #include <stdlib.h>
 
+#include "trainer/cpu/dot.h"
 #include "trainer/cpu/pack.h"
 #include "trainer/cpu/quick.h"
 #include "trainer/cpu/softmax.h"
@@ -33,7 +34,7 @@ struct task {
     enum element_type type;
     int size, group, kv_head;
     int first_row, queries, first_key, keys, shared_keys;
-    int part, parts;         /* it takes every `parts`th block */
+    int part, parts, turns;  /* in each turn it takes one of `parts` blocks */
     int block_queries;       /* of a whole block */
     int block, real, padded; /* the block's first query, and how many it has */
 };
@@ -123,7 +124,7 @@ ELEMENT void *fetching_ahead(const struct task *task, locate_fn *at, struct matr
 {
     if (number + ROWS_AHEAD < count) {
         const char *later = at(task, matrix, number + ROWS_AHEAD);
-        for (size_t byte = 0; byte < task->size * element_bytes(task->type); byte += 64)
+        for (size_t byte = 0; byte < task->size * element_bytes(task->type); byte += LINE_BYTES)
             __builtin_prefetch(later + byte);
     }
     return at(task, matrix, number);
@@ -176,8 +177,7 @@ static void task_start(struct task *task, struct cpu *cpu, const struct attentio
                           .part = number % parts,
                           .parts = parts};
     /* Under the causal mask a large block computes many scores only to drop them. */
-    task->block_queries =
-        at->causal && task->queries < FEW_QUERIES ? MAX_QUERIES - QUERY_UNIT : MAX_QUERIES;
+    task->block_queries = at->causal && task->queries < FEW_QUERIES ? MAX_QUERIES / 2 : MAX_QUERIES;
     int padded = round_up(task->keys, KEY_UNIT);
     copy_in(task, task->scratch.k, key_at, at->k, task->keys, padded);
     copy_in(task, task->scratch.v, key_at, at->v, task->keys, padded);
@@ -185,7 +185,9 @@ static void task_start(struct task *task, struct cpu *cpu, const struct attentio
 
 static bool next_block(struct task *task)
 {
-    task->block += (task->real ? task->parts : task->part) * task->block_queries;
+    /* Dealt to and fro, since under the causal mask each block is more work than the last. */
+    int turn = task->turns++, place = turn % 2 ? task->parts - 1 - task->part : task->part;
+    task->block = (turn * task->parts + place) * task->block_queries;
     task->real = smaller(task->block_queries, task->queries - task->block);
     if (task->real <= 0)
         return false;
@@ -236,11 +238,20 @@ static struct operand as_right(struct operand plain, void *room)
     return right;
 }
 
+static void multiply(const struct task *task, struct operand left, struct operand right,
+                     struct operand c, enum matmul_mode mode)
+{
+    if (task->cpu->packs)
+        dot_plain(left, right, c, mode);
+    else
+        matmul(task->cpu->matmuls, left, right, c, mode);
+}
+
 VECTORISED static void find_scores(const struct task *task, struct operand q_right, int first)
 {
     const struct tile *tile = &task->scratch.tile;
-    matmul(task->cpu->matmuls, key_tile(task, task->scratch.k, task->type, first), q_right,
-           per_score(task, tile->scores, ELEMENT_F32), MATMUL_SET);
+    multiply(task, key_tile(task, task->scratch.k, task->type, first), q_right,
+             per_score(task, tile->scores, ELEMENT_F32), MATMUL_SET);
     for (int key = tile->keys - 1, blind; key >= 0; key--) {
         if ((blind = smaller(first_viewer(task, first + key), task->padded)) <= 0)
             break;
@@ -256,9 +267,9 @@ static void add_across(const struct task *task, const void *all, int first)
 {
     const struct scratch *own = &task->scratch;
     transpose(key_tile(task, all, task->type, first), own->turned);
-    matmul(task->cpu->matmuls, dense(own->turned, task->type, task->size, own->tile.keys),
-           tile_right(&own->tile), dense(own->across, ELEMENT_F32, task->size, task->padded),
-           first ? MATMUL_ADD : MATMUL_SET);
+    multiply(task, dense(own->turned, task->type, task->size, own->tile.keys),
+             tile_right(&own->tile), dense(own->across, ELEMENT_F32, task->size, task->padded),
+             first ? MATMUL_ADD : MATMUL_SET);
 }
 
 ELEMENT void scale_across(const struct task *task, const float *factors)
@@ -340,7 +351,6 @@ ELEMENT void find_means(enum element_type type, const struct task *task, float *
 
 VECTORISED static void backward_block(struct task *task, struct matrix d_out, struct matrix dq)
 {
-    struct matmuls *matmuls = task->cpu->matmuls;
     const struct scratch *own = &task->scratch;
     const struct tile *tile = &own->tile;
     enum element_type type = task->type;
@@ -354,13 +364,13 @@ VECTORISED static void backward_block(struct task *task, struct matrix d_out, st
     struct operand d_turned = as_right(transposed(per_query(task, own->d_out)), own->packs[3]);
     for (int first = 0; next_tile(task, first); first += tile->keys) {
         find_scores(task, q_turned, first);
-        matmul(matmuls, key_tile(task, own->v, type, first), d_turned,
-               per_score(task, tile->slopes, ELEMENT_F32), MATMUL_SET);
+        multiply(task, key_tile(task, own->v, type, first), d_turned,
+                 per_score(task, tile->slopes, ELEMENT_F32), MATMUL_SET);
         softmax_backward(tile, log_sums, means);
-        matmul(matmuls, per_score(task, tile->left_shares, type), d,
-               key_tile(task, own->dv, ELEMENT_F32, first), MATMUL_ADD);
-        matmul(matmuls, per_score(task, tile->left_slopes, type), q,
-               key_tile(task, own->dk, ELEMENT_F32, first), MATMUL_ADD);
+        multiply(task, per_score(task, tile->left_shares, type), d,
+                 key_tile(task, own->dv, ELEMENT_F32, first), MATMUL_ADD);
+        multiply(task, per_score(task, tile->left_slopes, type), q,
+                 key_tile(task, own->dk, ELEMENT_F32, first), MATMUL_ADD);
         add_across(task, own->k, first);
     }
     write_across(task, 1 / sqrtf(task->size), dq);

@@ -20,17 +20,19 @@
     ((type) == ELEMENT_BF16 ? function(ELEMENT_BF16, __VA_ARGS__)                                  \
                             : function(ELEMENT_F32, __VA_ARGS__))
 
+enum { LINE_BYTES = 64 }; /* of the caches */
+
 /* The scratch of tiles.c. */
 struct tiles {
-    void *own, *left; /* the first is each thread's */
+    void *own; /* each thread's */
     float *waiting;
-    int rows; /* of the other two */
+    int rows; /* of `waiting` */
 };
 
 struct cpu {
     struct device device;
     int threads, local_ranks;
-    bool packs; /* whether right operands go to oneDNN as in pack.h */
+    bool packs; /* whether products run on dot.h's kernels, and not on oneDNN's */
     struct matmuls *matmuls;
     char *workspace;   /* an op may use its start, and the next two lie further on */
     uint16_t *adapter; /* room for one linear's */

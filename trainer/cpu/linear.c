@@ -238,7 +238,7 @@ void cpu_linear_forward(struct device *device, struct linear *linear, struct mat
     }
 }
 
-/* Made transposed, which spares oneDNN from transposing the wide operand. */
+/* Made transposed, which spares transposing the wide operand. */
 static void add_b_gradient(struct cpu *cpu, struct operand low, struct operand d_out,
                            float *gradient)
 {

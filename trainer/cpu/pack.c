@@ -2,9 +2,7 @@
  * come in from main memory: both loops read long runs, and ask for the next ones early. */
 #include "trainer/cpu/pack.h"
 
-#include "trainer/cpu/cpu.h"
-
-enum { LANES = 16, LINE = 32 /* elements in a cache line */, AHEAD = 4096 /* elements */ };
+enum { LANES = 16, LINE = LINE_BYTES / sizeof(uint16_t), AHEAD = 4096 /* elements */ };
 
 /* Each lane holds a pair of elements. */
 typedef uint32_t pairs __attribute__((vector_size(LANES * sizeof(uint32_t))));
@@ -17,14 +15,6 @@ typedef uint16_t halves __attribute__((vector_size(LANES * sizeof(uint16_t))));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (pairs){__VA_ARGS__})
 #endif
 
-/* Where the pair of rows that starts at `row` has its `column`. */
-ELEMENT uint32_t *place(struct operand to, int row, int column)
-{
-    int width = strip_columns(to.columns), within = column % STRIP_COLUMNS;
-    size_t strips_before = (size_t)(column - within) * round_up(to.rows, STRIP_ROW_UNIT);
-    return (uint32_t *)to.data + (strips_before + (size_t)row * width) / 2 + within;
-}
-
 /* For the edges. */
 static void pack_slowly(struct operand from, struct operand to, int first_row, int row_start,
                         int column_start, int column_end)
@@ -33,7 +23,7 @@ static void pack_slowly(struct operand from, struct operand to, int first_row, i
         for (int column = column_start; column < column_end; column++) {
             const uint16_t *even = operand_at(from, row, column);
             uint32_t odd = row + 1 < from.rows ? even[from.row_step] : 0;
-            *place(to, first_row + row, column) = *even | odd << 16;
+            *packed_at(to, first_row + row, column) = *even | odd << 16;
         }
     }
 }
@@ -56,12 +46,12 @@ VECTORISED static void pack_by_rows(struct operand from, struct operand to, int 
         for (int column = 0; column < lines; column += LINE) {
             __builtin_prefetch(even + ahead + column);
             __builtin_prefetch(odd + ahead + column);
-            interleave(even + column, odd + column, place(to, first_row + row, column), LINE);
+            interleave(even + column, odd + column, packed_at(to, first_row + row, column), LINE);
         }
         /* Rows seldom start on a line, and so reach into one more. */
         __builtin_prefetch(even + ahead + from.columns - 1);
         __builtin_prefetch(odd + ahead + from.columns - 1);
-        interleave(even + lines, odd + lines, place(to, first_row + row, lines),
+        interleave(even + lines, odd + lines, packed_at(to, first_row + row, lines),
                    from.columns - lines);
     }
     pack_slowly(from, to, first_row, rows, 0, from.columns);
@@ -108,7 +98,7 @@ VECTORISED static void pack_by_columns(struct operand from, struct operand to, i
     int rows = from.rows / LANES * LANES;
     for (int column = 0; column < columns; column += LANES) {
         const uint16_t *source = operand_at(from, 0, column);
-        uint32_t *target = place(to, first_row, column);
+        uint32_t *target = packed_at(to, first_row, column);
         int row = 0;
         for (; row + 2 * LANES <= rows; row += 2 * LANES, target += LANES * width)
             pack_square(source + row, from.column_step, target, width, LANES);

@@ -55,8 +55,32 @@ static void sum_one_row(struct cpu *cpu, const struct term *terms, int count, st
     }
 }
 
+static void sum_by_tiles(struct cpu *cpu, const struct term *terms, int count, struct operand c,
+                         enum matmul_mode mode)
+{
+    static const uint16_t one = 0x3f80;
+    struct factors products[MAX_PRODUCTS], *next = products;
+    for (const struct term *term = terms; term < terms + count; term++) {
+        *next++ = (struct factors){term->a, term->b};
+        if (term->low.data)
+            *next++ = (struct factors){term->low, term->out};
+        if (term->bias.data)
+            *next++ = (struct factors){{&one, ELEMENT_BF16, c.rows, 1, 0, 1}, term->bias};
+    }
+    tiles_sum(cpu, products, (int)(next - products), 1, c, mode);
+}
+
+static bool by_tiles(const struct cpu *cpu, struct operand c)
+{
+    return cpu->packs && c.rows > 1;
+}
+
 void product_low(struct cpu *cpu, const struct term *term)
 {
+    if (by_tiles(cpu, term->low)) {
+        tiles_sum(cpu, &(struct factors){term->a, term->in}, 1, term->scale, term->low, MATMUL_SET);
+        return;
+    }
     product(cpu, term->a, term->in, term->low, MATMUL_SET);
     cpu_scale(term->low, term->scale);
 }
@@ -64,16 +88,13 @@ void product_low(struct cpu *cpu, const struct term *term)
 void product_sum(struct cpu *cpu, const struct term *terms, int count, struct operand c,
                  enum matmul_mode mode)
 {
-    bool by_tiles = cpu->packs && c.rows > 1;
-    struct term ready[LINEAR_MAX_PARTS];
-    for (int t = 0; t < count; t++) {
-        ready[t] = terms[t];
-        if (terms[t].in.data && !(by_tiles && tiles_find_low(&terms[t]))) {
+    for (int t = 0; t < count; t++)
+        if (terms[t].in.data)
             product_low(cpu, &terms[t]);
-            ready[t].in.data = NULL;
-        }
-    }
-    (by_tiles ? tiles_sum : c.rows > 1 ? sum_by_panels : sum_one_row)(cpu, ready, count, c, mode);
+    if (by_tiles(cpu, c))
+        sum_by_tiles(cpu, terms, count, c, mode);
+    else
+        (c.rows > 1 ? sum_by_panels : sum_one_row)(cpu, terms, count, c, mode);
 }
 
 void product_over_rows(struct cpu *cpu, struct operand low, struct operand wide, struct operand c,
@@ -88,6 +109,6 @@ void product_over_rows(struct cpu *cpu, struct operand low, struct operand wide,
 size_t product_hidden_bytes(const struct cpu *cpu, int rows, int columns)
 {
     size_t panel = (size_t)rows * smaller(columns, PANEL_COLUMNS * cpu->threads) * sizeof(float);
-    /* It keeps code and packed operands for each thread. */
-    return (cpu->packs ? 0 : panel) + ((size_t)cpu->threads << 23);
+    /* It keeps code and packed operands for each thread; little, where it gets only single rows. */
+    return cpu->packs ? (size_t)cpu->threads << 20 : panel + ((size_t)cpu->threads << 23);
 }

@@ -1,4 +1,4 @@
-/* The products of whole linears, on all threads. oneDNN does all the multiplying. */
+/* The products of whole linears, on all threads. They run on tiles.h or on oneDNN. */
 #pragma once
 
 #include "trainer/cpu/cpu.h"

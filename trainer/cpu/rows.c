@@ -173,27 +173,59 @@ void cpu_rope(struct device *device, struct matrix heads, int head_size, const i
                  table + (size_t)positions[row] * head_size, inverse ? -1 : 1);
 }
 
-ELEMENT void swiglu_forward(enum element_type type, int count, const void *gates, void *y)
+/* One row of SwiGLU's matrices, with the distances in bytes to their next rows. */
+struct swiglu_row {
+    char *gates, *ups, *y;
+    int count;
+    size_t gate_up_step, y_step;
+};
+
+static struct swiglu_row swiglu_row_at(const struct device *device, struct matrix gate_up,
+                                       struct matrix y, int row)
 {
-    const char *ups = (const char *)gates + count * element_bytes(type);
-#pragma omp simd
-    for (int i = 0; i < count; i++)
-        computed_set(y, type, i,
-                     swiglu_value(element_get(gates, type, i), element_get(ups, type, i)));
+    size_t bytes = element_bytes(device->type);
+    char *gates = row_at(device, gate_up, row);
+    return (struct swiglu_row){gates,     gates + y.columns * bytes, row_at(device, y, row),
+                               y.columns, gate_up.stride * bytes,    y.stride * bytes};
 }
 
-VECTORISED static void swiglu_forward_row(enum element_type type, int count, const void *gates,
-                                          void *y)
+/* These matrices are too large for the cache, and the processor alone fetches them too late.
+ * Returns the end of the run that starts at `first`. */
+ELEMENT int start_run(enum element_type type, struct swiglu_row row, int first)
 {
-    BY_TYPE(swiglu_forward, type, count, gates, y);
+    enum { RUN = 128 };
+    size_t bytes = element_bytes(type);
+    for (size_t at = 0; at < RUN * bytes; at += LINE_BYTES) {
+        __builtin_prefetch(row.gates + row.gate_up_step + first * bytes + at);
+        __builtin_prefetch(row.ups + row.gate_up_step + first * bytes + at);
+        __builtin_prefetch(row.y + row.y_step + first * bytes + at);
+    }
+    return smaller(first + RUN, row.count);
+}
+
+ELEMENT void swiglu_forward(enum element_type type, struct swiglu_row row)
+{
+    const void *gates = row.gates, *ups = row.ups;
+    void *y = row.y;
+    for (int first = 0, end; first < row.count; first = end) {
+        end = start_run(type, row, first);
+#pragma omp simd
+        for (int i = first; i < end; i++)
+            computed_set(y, type, i,
+                         swiglu_value(element_get(gates, type, i), element_get(ups, type, i)));
+    }
+}
+
+VECTORISED static void swiglu_forward_row(enum element_type type, struct swiglu_row row)
+{
+    BY_TYPE(swiglu_forward, type, row);
 }
 
 void cpu_swiglu_forward(struct device *device, struct matrix gate_up, struct matrix y)
 {
 #pragma omp parallel for if (worth_threads(y))
     for (int row = 0; row < y.rows; row++)
-        swiglu_forward_row(device->type, y.columns, row_at(device, gate_up, row),
-                           row_at(device, y, row));
+        swiglu_forward_row(device->type, swiglu_row_at(device, gate_up, y, row));
 }
 
 ELEMENT void swiglu_backward_at(enum element_type type, int i, void *gates, void *ups, void *dy)
@@ -205,23 +237,25 @@ ELEMENT void swiglu_backward_at(enum element_type type, int i, void *gates, void
     computed_set(dy, type, i, slopes.value);
 }
 
-ELEMENT void swiglu_backward(enum element_type type, int count, void *gates, void *dy)
+ELEMENT void swiglu_backward(enum element_type type, struct swiglu_row row)
 {
-    char *ups = (char *)gates + count * element_bytes(type);
+    void *gates = row.gates, *ups = row.ups, *dy = row.y;
+    for (int first = 0, end; first < row.count; first = end) {
+        end = start_run(type, row, first);
 #pragma omp simd
-    for (int i = 0; i < count; i++)
-        swiglu_backward_at(type, i, gates, ups, dy);
+        for (int i = first; i < end; i++)
+            swiglu_backward_at(type, i, gates, ups, dy);
+    }
 }
 
-VECTORISED static void swiglu_backward_row(enum element_type type, int count, void *gates, void *dy)
+VECTORISED static void swiglu_backward_row(enum element_type type, struct swiglu_row row)
 {
-    BY_TYPE(swiglu_backward, type, count, gates, dy);
+    BY_TYPE(swiglu_backward, type, row);
 }
 
 void cpu_swiglu_backward(struct device *device, struct matrix gate_up, struct matrix dy)
 {
 #pragma omp parallel for if (worth_threads(dy))
     for (int row = 0; row < dy.rows; row++)
-        swiglu_backward_row(device->type, dy.columns, row_at(device, gate_up, row),
-                            row_at(device, dy, row));
+        swiglu_backward_row(device->type, swiglu_row_at(device, gate_up, dy, row));
 }
