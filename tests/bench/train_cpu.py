@@ -20,7 +20,11 @@ import llamas
 from timing import report
 
 PACK_TOKENS = 1024
-DOCUMENT_TOKENS = {"smollm2-135m": 2048, "smollm2-360m": 1024, "llama-3.2-1b": 1024}
+DOCUMENT_TOKENS = {
+    "smollm2-135m": [1024, 2048],
+    "smollm2-360m": [1024, 2048],
+    "llama-3.2-1b": [1024],
+}
 # "tuned" is an adapter in the model's type, logits for labelled tokens alone, and KEPT_HEAP.
 SETTINGS = ["defaults", "tuned", "tuned, packed", "tuned, compiled", "tuned, compiled, packed"]
 
@@ -135,7 +139,7 @@ def main():
     parser.add_argument("--dtype", choices=["bf16", "f32"], default="bf16")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--steps", type=int, default=2, help="after the warm-up")
-    parser.add_argument("--seq-len", type=int, help="of the long document")
+    parser.add_argument("--seq-len", type=int, nargs="+", help="of the long documents")
     parser.add_argument(
         "--workloads", nargs="+", choices=["long", "short"], default=["long", "short"]
     )
@@ -145,10 +149,12 @@ def main():
     if args.task:
         return train_with_peft(args, Path(args.task[0]), *args.task[1:])
     for shape in args.shapes:
-        with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
-            llamas.prepare(shape, folder, args.seq_len or DOCUMENT_TOKENS[shape])
-            for data in args.workloads:
-                compare(args, shape, Path(folder), data)
+        for number, tokens in enumerate(args.seq_len or DOCUMENT_TOKENS[shape]):
+            with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
+                llamas.prepare(shape, folder, tokens)
+                for data in args.workloads:
+                    if data == "long" or number == 0:
+                        compare(args, shape, Path(folder), data)
 
 
 if __name__ == "__main__":
