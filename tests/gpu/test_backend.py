@@ -186,6 +186,22 @@ def test_a_gpu_that_cannot_be_used_stops_the_run(stand_in, setting, dtype, cause
     assert not Path("out/metrics.jsonl").exists()
 
 
+def test_an_nccl_that_hides_network_errors_is_refused(stand_in):
+    rank = ["env", "STAND_IN_NCCL=21805", *command(steps=1)]
+    for said in kit.run_ranks(rank, rank, status=1):
+        assert "the NCCL that was found is 2.18, and 2.19 or later is needed" in said
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "status"), [(89, 120100, 1), (89, 120103, 0), (90, 120100, 0)]
+)
+def test_fp8_on_ada_needs_a_later_cublaslt(stand_in, capability, version, status, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CAPABILITY", str(capability))
+    monkeypatch.setenv("STAND_IN_CUBLASLT", str(version))
+    said = ddtrain(dtype="fp8", steps=1, batch=1, status=status).stderr
+    assert ("is 12.1.0, and --dtype fp8 on stand-in 0 needs 12.1.3" in said) == bool(status)
+
+
 @pytest.mark.parametrize(
     ("gpus", "rank", "said"),
     [(4, 2, "stand-in 2, "), (1, 2, "stand-in 0, "), (2, 2, "local rank 2 has no GPU")],

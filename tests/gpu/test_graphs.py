@@ -12,11 +12,14 @@ from numerics.kit import BUILD
 
 H100 = json.loads(Path(__file__).with_name("h100-device.json").read_text())
 AMPERE = {"multiProcessorCount": 108, "maxSharedMemoryPerBlockOptin": 166912, "deviceVer": 800}
+SMALLER = {**H100, **AMPERE, "maxSharedMemoryPerBlockOptin": 101376}
 DEVICES = {
     "sm_80": {**H100, **AMPERE},
-    "sm_89": {**H100, **AMPERE, "maxSharedMemoryPerBlockOptin": 101376, "deviceVer": 890},
+    "sm_86": {**SMALLER, "deviceVer": 860},
+    "sm_89": {**SMALLER, "deviceVer": 890},
     "sm_90": H100,
     "sm_100": {**H100, "multiProcessorCount": 148, "deviceVer": 1000},
+    "sm_120": {**SMALLER, "deviceVer": 1200},
 }
 # causal, masked, ragged, batch, queries, keys, heads, kv_heads, head_size
 SHAPES = {
@@ -29,9 +32,11 @@ SHAPES = {
 }
 CASES = {
     "sm_80": ["document", "padded", "video"],
+    "sm_86": ["document"],
     "sm_89": ["padded"],
     "sm_90": list(SHAPES),
-    "sm_100": ["ragged"],
+    "sm_100": ["ragged", "image"],
+    "sm_120": ["padded"],
 }
 
 

@@ -12,6 +12,8 @@
 #include "base/clock.h"
 #include "trainer/cuda/gpu.h"
 
+/* 2.18 does not report a network error in a collective, which then waits for ever. */
+enum { LEAST_NCCL = 21900 };
 enum { CONNECT_TIMEOUT_MS = 5 * 60 * 1000, FLUSH_TIMEOUT_MS = 2000, END_TIMEOUT_S = 2 };
 enum { POLL_US = 20, STAGING_BYTES = 8 << 20, GATHER_BYTES_PER_RANK = 16 << 10 };
 static const int64_t no_deadline = INT64_MAX;
@@ -131,10 +133,22 @@ static int share_id(struct comm *self, const struct comm_setup *setup, ncclUniqu
     return result;
 }
 
+static int check_version(struct comm *self, struct error *error)
+{
+    int version = 0;
+    if (check(self, ncclGetVersion(&version), error) < 0)
+        return -1;
+    if (version < LEAST_NCCL)
+        return error_set(error, "the NCCL that was found is %d.%d, and 2.19 or later is needed",
+                         version / 10000, version / 100 % 100);
+    return 0;
+}
+
 static int join(struct comm *self, const struct comm_setup *setup, struct error *error)
 {
     ncclUniqueId id;
-    if (!(self->staging = gpu_allocate(&self->gpu->device, self->staging_bytes, error)) ||
+    if (check_version(self, error) < 0 ||
+        !(self->staging = gpu_allocate(&self->gpu->device, self->staging_bytes, error)) ||
         share_id(self, setup, &id, error) < 0)
         return -1;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;

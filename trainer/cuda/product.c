@@ -14,6 +14,7 @@
 
 /* What NVIDIA recommends from Hopper on. */
 enum { WORKSPACE_BYTES = 32 << 20 };
+enum { ADA_CAPABILITY = 89, LEAST_ADA_FP8_VERSION = 120103 };
 /* Products are of one kind if they have the same number of rows, to this multiple. */
 enum { KIND_ROWS = 256, MAX_KINDS = 1024 };
 
@@ -57,10 +58,21 @@ static void read_setting(struct gpu *gpu, struct products *products)
                  setting);
 }
 
+static void check_version(struct gpu *gpu)
+{
+    size_t version = cublasLtGetVersion();
+    if (gpu->fp8 && gpu->capability == ADA_CAPABILITY && version < LEAST_ADA_FP8_VERSION)
+        gpu_fail(gpu,
+                 "the cuBLASLt that was found is %zu.%zu.%zu, and --dtype fp8 on %s needs 12.1.3 "
+                 "or later",
+                 version / 10000, version / 100 % 100, version % 100, gpu->device.name);
+}
+
 struct products *products_create(struct gpu *gpu)
 {
     struct products *products = xcalloc(1, sizeof *products);
     read_setting(gpu, products);
+    check_version(gpu);
     cublasStatus_t status = cublasLtCreate(&products->handle);
     if (status != CUBLAS_STATUS_SUCCESS)
         gpu_fail(gpu, "cannot start cuBLASLt: %s", cublasLtGetStatusString(status));

@@ -95,6 +95,11 @@ bool takes(const cublasLtMatmulAlgo_t *algo, cublasLtMatrixLayout_t layout)
 
 } // namespace
 
+size_t cublasLtGetVersion()
+{
+    return setting("STAND_IN_CUBLASLT", CUBLAS_VERSION);
+}
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *lightHandle)
 {
     *lightHandle = (cublasLtHandle_t)&the_handle;

@@ -91,6 +91,12 @@ ncclResult_t collective(ncclComm_t comm, const void *from, size_t bytes, void *t
 
 } // namespace
 
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = (int)setting("STAND_IN_NCCL", NCCL_VERSION_CODE);
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 {
     *uniqueId = {"nccl-XXXXXX"};

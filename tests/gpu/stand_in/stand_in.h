@@ -5,6 +5,8 @@
  *   STAND_IN_GPUS        how many there are (1)
  *   STAND_IN_CAPABILITY  of each (90)
  *   STAND_IN_MIB         its memory (8192)
+ *   STAND_IN_NCCL        that library's version, as it gives it (the header's)
+ *   STAND_IN_CUBLASLT    the same
  *   STAND_IN_FAULTY      its products are too large by so many thousandths (0)
  *   STAND_IN_FAULTY_FP8  the same, for those in FP8 alone
  *   STAND_IN_NO_BIAS     if 1, it has no algorithm for a product with a bias
