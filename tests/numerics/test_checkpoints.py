@@ -280,6 +280,44 @@ def test_steps_may_grow_and_a_finished_run_is_left_as_it_is():
     kit.assert_same_run("out", "undisturbed", exactly=True)
 
 
+def written_times():
+    files = kit.contents("out").keys() - {Path("out/.lock")}
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
+
+
+def test_a_finished_run_rewrites_no_sound_file():
+    options = {"steps": 4, "eval_data": "held.jsonl", "eval_every": 3}
+    kit.train(**options)
+    before = written_times()
+    kit.train(**options)
+    assert written_times() == before
+
+
+@pytest.mark.parametrize(
+    "pattern", ["adapter_model.safetensors", "adapter_config.json", "metrics.jsonl", "*/events.*"]
+)
+def test_a_finished_run_mends_a_file_that_is_missing_or_damaged(pattern):
+    kit.train(steps=2)
+    [checkpoint], [path] = kit.checkpoints(), Path("out").glob(pattern)
+    sound, written = path.read_bytes(), written_times()[checkpoint]
+    for damaged in (None, sound[:-1] + bytes([sound[-1] ^ 1]), sound[:-1], sound + b" "):
+        path.unlink()
+        if damaged:
+            path.write_bytes(damaged)
+        kit.train(steps=2)
+        [path] = Path("out").glob(pattern)
+        assert path.read_bytes() == sound
+    assert written_times()[checkpoint] == written
+
+
+def test_a_finished_run_keeps_an_evaluation_that_is_added_later():
+    kit.train(steps=2)
+    kit.train(steps=2, eval_data="held.jsonl")
+    loss = kit.metrics()[-1]["eval_loss"]
+    kit.train(steps=2)
+    assert kit.metrics()[-1]["eval_loss"] == loss
+
+
 def test_a_new_run_starts_from_an_adapter():
     kit.train(eval_data="held.jsonl", rank=3, alpha=5, targets="o,down")
     kit.train(eval_data="held.jsonl", out="next", init_adapter="out", lr=0.01)

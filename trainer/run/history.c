@@ -1,6 +1,8 @@
 #include "trainer/run/history.h"
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <jansson.h>
 #include <math.h>
 #include <stdio.h>
@@ -15,7 +17,9 @@
 #include "trainer/run/tensorboard.h"
 
 #define METRICS_PATH "%s/metrics.jsonl"
+#define EVENTS_FOLDER "%s/tensorboard"
 #define EVENTS_PREFIX "events.out.tfevents."
+#define EVENTS_PATTERN EVENTS_PREFIX "*.ddtrain*"
 
 static double wall_seconds(void)
 {
@@ -108,8 +112,8 @@ static int replace(const char *path, const struct buffer *bytes, struct error *e
 /* A running TensorBoard reads on from where it was, so new contents need a new name. */
 static int rename_events(struct history *history, const char *out, struct error *error)
 {
-    char *folder = xasprintf("%s/tensorboard", out);
-    output_remove_matching(folder, EVENTS_PREFIX "*.ddtrain*");
+    char *folder = xasprintf(EVENTS_FOLDER, out);
+    output_remove_matching(folder, EVENTS_PATTERN);
     free(history->events_path);
     history->events_path = xasprintf("%s/" EVENTS_PREFIX "%lld.ddtrain.%d", folder,
                                      (long long)wall_seconds(), (int)getpid());
@@ -131,17 +135,60 @@ bool history_is_foreign(const char *out)
     return foreign;
 }
 
+static void add_unwritten(const struct history *history, struct buffer *lines,
+                          struct buffer *events)
+{
+    if (history->written < 0)
+        tensorboard_add_header(events, history->records[0].time);
+    for (int64_t step = history->written + 1; step <= history->step; step++) {
+        if (step > 0)
+            add_line(lines, history, step);
+        add_event(events, &history->records[step], step);
+    }
+}
+
+static bool holds(const char *path, const struct buffer *bytes)
+{
+    return output_file_holds(path, fmemopen(bytes->data, bytes->length, "r"));
+}
+
+static int is_events_file(const struct dirent *entry)
+{
+    return fnmatch(EVENTS_PATTERN, entry->d_name, 0) == 0;
+}
+
+/* Its path, or NULL unless there is exactly one. */
+static char *find_events(const char *out)
+{
+    char *folder = xasprintf(EVENTS_FOLDER, out);
+    struct dirent **entries = NULL;
+    int count = scandir(folder, &entries, is_events_file, NULL);
+    char *path = count == 1 ? xasprintf("%s/%s", folder, entries[0]->d_name) : NULL;
+    while (count > 0)
+        free(entries[--count]);
+    free(entries);
+    free(folder);
+    return path;
+}
+
+void history_adopt(struct history *history, const char *out)
+{
+    struct buffer lines = {0}, events = {0};
+    add_unwritten(history, &lines, &events);
+    char *path = xasprintf(METRICS_PATH, out);
+    history->events_path = find_events(out);
+    if (history->events_path && holds(path, &lines) && holds(history->events_path, &events))
+        history->written = history->step;
+    free(path);
+    buffer_free(&lines);
+    buffer_free(&events);
+}
+
 int history_write(struct history *history, const char *out, struct error *error)
 {
     bool anew = history->written < 0;
     struct buffer lines = {0}, events = {0};
-    if (anew)
-        tensorboard_add_header(&events, history->records[0].time);
-    for (int64_t step = history->written + 1; step <= history->step; step++) {
-        if (step > 0)
-            add_line(&lines, history, step);
-        add_event(&events, &history->records[step], step);
-    }
+    add_unwritten(history, &lines, &events);
     char *path = xasprintf(METRICS_PATH, out);
     int (*put)(const char *, const struct buffer *, struct error *) = anew ? replace : append;
     bool done = put(path, &lines, error) == 0 &&

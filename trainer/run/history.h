@@ -29,5 +29,7 @@ void history_add(struct history *history, struct record record);
 void history_restore(struct history *history, const void *records, int64_t step);
 /* Whether `out` has a metrics.jsonl that some other program wrote. */
 bool history_is_foreign(const char *out);
+/* After history_restore: keeps the files in `out` if they are just what would be written anew. */
+void history_adopt(struct history *history, const char *out);
 /* Brings the files in `out` up to date, also after an earlier failure. */
 int history_write(struct history *history, const char *out, struct error *error);

@@ -30,6 +30,42 @@ void output_remove_matching(const char *folder, const char *pattern)
     closedir(listing);
 }
 
+bool output_file_holds(const char *path, FILE *expected)
+{
+    FILE *file = fopen(path, "re");
+    bool same = file && expected;
+    while (same && !feof(expected)) {
+        char ours[BUFSIZ], theirs[BUFSIZ];
+        size_t count = fread(ours, 1, sizeof ours, expected);
+        same = fread(theirs, 1, sizeof theirs, file) == count && !ferror(expected) &&
+               memcmp(ours, theirs, count) == 0;
+    }
+    if (file)
+        fclose(file);
+    if (expected)
+        fclose(expected);
+    return same;
+}
+
+int output_move_changed(const char *source, const char *folder, struct error *error)
+{
+    DIR *listing = opendir(source);
+    if (!listing)
+        return error_errno(error, "cannot read %s", source);
+    int result = 0;
+    for (const struct dirent *entry; result == 0 && (entry = readdir(listing));) {
+        char *from = xasprintf("%s/%s", source, entry->d_name);
+        char *to = xasprintf("%s/%s", folder, entry->d_name);
+        if (*entry->d_name != '.' && !output_file_holds(to, fopen(from, "re")) &&
+            rename(from, to) < 0)
+            result = error_errno(error, "cannot write %s", to);
+        free(from);
+        free(to);
+    }
+    closedir(listing);
+    return result;
+}
+
 /* Fails with EWOULDBLOCK in errno if another process has the lock. */
 static int try_lock(struct output *output, struct error *error)
 {

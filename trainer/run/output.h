@@ -2,6 +2,8 @@
  * that dies with the process. */
 #pragma once
 
+#include <stdio.h>
+
 #include "trainer/job/group.h"
 #include "trainer/job/job.h"
 
@@ -28,3 +30,7 @@ void output_close(struct output *output);
 
 /* Removes the files whose names match a shell pattern, as far as it can. */
 void output_remove_matching(const char *folder, const char *pattern);
+/* Whether the file has just the bytes of `expected`, which this closes, and which may be NULL. */
+bool output_file_holds(const char *path, FILE *expected);
+/* Moves each file of `source` into `folder`, unless that has the same one already. */
+int output_move_changed(const char *source, const char *folder, struct error *error);

@@ -151,6 +151,7 @@ static int restore(struct run *run, const struct checkpoint *checkpoint, struct 
     device->ops->upload(device, run->optimizer.means, checkpoint->vectors[VECTOR_MEANS], bytes);
     device->ops->upload(device, run->optimizer.squares, checkpoint->vectors[VECTOR_SQUARES], bytes);
     history_restore(&run->history, checkpoint->records, checkpoint->step);
+    run->is_as_resumed = run->output.sound_step == checkpoint->step;
     job_announce(run->job, "resuming after step %lld of %lld", (long long)checkpoint->step,
                  (long long)run->lr.steps);
     return 0;

@@ -29,6 +29,7 @@ struct run {
     struct output output;
     struct optimizer optimizer;
     struct history history; /* its step is the last one completed */
+    bool is_as_resumed;     /* nothing has changed since this disk's own checkpoint was read */
 };
 
 /* Reads and checks everything, meets the other ranks and claims --out. Loads no weights. Close

@@ -96,20 +96,39 @@ static int draft_checkpoint(const struct saver *saver, struct file_draft *draft,
     return result;
 }
 
+static int write_adapter(const struct saver *saver, const char *folder, struct error *error)
+{
+    const struct run *run = saver->run;
+    int result;
+    do
+        result = run->family->write_adapter(run->model, folder,
+                                            saver->checkpoint.vectors[VECTOR_VALUES], error);
+    while (result < 0 && make_room(&run->output));
+    return result;
+}
+
+/* Sound files keep their times, so that --pull and its like do not fetch them again. */
+static int mend_adapter(const struct saver *saver, struct error *error)
+{
+    const char *out = saver->run->output.folder;
+    char *scratch = xasprintf("%s/.adapter.tmp", out);
+    bool done =
+        file_remove_tree(scratch, error) == 0 && file_make_directories(scratch, 0777, error) == 0 &&
+        write_adapter(saver, scratch, error) == 0 && output_move_changed(scratch, out, error) == 0;
+    file_remove_tree(scratch, &(struct error){0});
+    free(scratch);
+    return done ? 0 : -1;
+}
+
 static int publish(const struct saver *saver, struct file_draft *draft, struct error *error)
 {
     struct run *run = saver->run;
     const struct checkpoint *checkpoint = &saver->checkpoint;
-    int result = file_draft_publish(draft, error);
-    if (result < 0)
+    if (file_draft_publish(draft, error) < 0)
         return -1;
     run->output.sound_step = checkpoint->step;
     remove_old(run->output.checkpoints, checkpoint->step, KEPT_CHECKPOINTS);
-    do
-        result = run->family->write_adapter(run->model, run->output.folder,
-                                            checkpoint->vectors[VECTOR_VALUES], error);
-    while (result < 0 && make_room(&run->output));
-    return result;
+    return write_adapter(saver, run->output.folder, error);
 }
 
 /* Frees the copies, and puts a failure in its context. */
@@ -188,6 +207,21 @@ void saver_start(struct saver *saver)
         job_note(saver->run->job, "%s", error.text);
 }
 
+/* The folder may have been removed since. */
+static bool has_checkpoint(const struct run *run)
+{
+    int64_t step = run->history.step;
+    return run->is_as_resumed && checkpoint_newest(run->output.checkpoints, step + 1) == step;
+}
+
+static int write_now(const struct saver *saver, struct error *error)
+{
+    struct file_draft draft;
+    if (has_checkpoint(saver->run))
+        return mend_adapter(saver, error);
+    return draft_checkpoint(saver, &draft, error) < 0 ? -1 : publish(saver, &draft, error);
+}
+
 int saver_save(struct saver *saver, struct error *error)
 {
     if (!output_may_write(&saver->run->output))
@@ -197,9 +231,7 @@ int saver_save(struct saver *saver, struct error *error)
     saver_collect(saver, true);
     if (begun && saver->result == 0)
         return 0;
-    struct file_draft draft;
-    bool saved = take_state(saver, error) == 0 && draft_checkpoint(saver, &draft, error) == 0 &&
-                 publish(saver, &draft, error) == 0;
+    bool saved = take_state(saver, error) == 0 && write_now(saver, error) == 0;
     return conclude(saver, saved ? 0 : -1, error);
 }
 

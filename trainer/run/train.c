@@ -110,6 +110,7 @@ static int evaluate(struct loop *loop, struct error *error)
     if (!isfinite(loss))
         return diverge(loop, "held-out loss", run->history.step, error);
     run->history.records[run->history.step].eval_loss = loss;
+    run->is_as_resumed = false;
     if (run->history.step == 0)
         job_announce(run->job, "held-out loss before training: %.4f", loss);
     return 0;
@@ -192,6 +193,7 @@ static int take_step(struct loop *loop, struct error *error)
     saver_let_go(&loop->saver);
     start += clock_now_seconds() - paused;
     optimizer_apply(&run->optimizer, &update);
+    run->is_as_resumed = false;
     history_add(&run->history, (struct record){.loss = loss,
                                                .grad_norm = update.grad_norm,
                                                .lr = update.lr,
@@ -282,6 +284,8 @@ static int prepare(struct loop *loop, struct ddlora *job, struct error *error)
     struct run *run = &loop->run;
     if (run_open(run, job, error) < 0 || resume(run, error) < 0 || run_load(run, error) < 0)
         return -1;
+    if (run->is_as_resumed && run->history.step == run->lr.steps && !evaluation_due(run))
+        history_adopt(&run->history, run->output.folder);
     loop->saver.run = run;
     shares_start(&loop->shares, job->place.ranks);
     loop->chosen = xcalloc(run->order.batch, sizeof *loop->chosen);
