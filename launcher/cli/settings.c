@@ -314,6 +314,9 @@ static int set_nodes(const struct flags *flags, struct launch *launch, struct er
     const char *slurm_job = getenv("SLURM_JOB_ID");
     if (slurm_job && *slurm_job && !flags_get(flags, FLAG_HOSTFILE))
         return settings_slurm(flags, launch, error);
+    if (flags_get(flags, FLAG_SAVE_BEFORE))
+        return error_set(error, "--save-before counts back from Slurm's time limit: it needs a "
+                                "Slurm job, and no host file");
     bool has_hosts = flags_get(flags, FLAG_HOSTFILE) || flags_get(flags, FLAG_HOSTS);
     return (has_hosts ? settings_hosts : settings_rendezvous)(flags, launch, error);
 }

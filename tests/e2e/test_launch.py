@@ -275,6 +275,7 @@ def test_the_agent_is_one_small_static_file(launch):
         (["--image=a", "--docker-arg=--entrypoint=sh", "true"], "runs ddlaunch's agent"),
         (["--name", "../x", "true"], "--name takes"),
         (["--node-timeout=0", "true"], "must be above 0"),
+        (["--save-before=60", "true"], "it needs a Slurm job"),
     ],
 )
 def test_a_wrong_command_line_exits_with_2(arguments, message):
