@@ -135,6 +135,13 @@ static void quit(struct agent *agent, bool leaves, int signal, int code, const c
     check_soon(agent);
 }
 
+static void obey_stop(struct agent *agent, const struct channel_message *stop)
+{
+    quit(agent,
+         agent->has_job && !agent->job.policy.has_one_launcher && stop->code != EXIT_PREEMPTED,
+         stop->number, stop->code, stop->text);
+}
+
 /* ---- Ranks ---- */
 
 static void rank_exited_cb(void *context, const struct rank_exit *exit)
@@ -237,6 +244,10 @@ static int open_for_work(struct agent *agent, struct error *error)
 static void container_ended_cb(void *context, const struct channel_message *outcome)
 {
     struct agent *agent = context;
+    if (outcome->type == CHANNEL_STOP) {
+        obey_stop(agent, outcome);
+        return;
+    }
     agent->is_stuck = outcome->number;
     set_outcome(agent, outcome->type, outcome->code, outcome->text);
 }
@@ -268,10 +279,7 @@ static void message_cb(void *context, const struct channel_message *message)
     } else if (message->type == CHANNEL_STOP) {
         container_destroy(agent->container); /* which may be pulling its image */
         agent->container = NULL;
-        quit(agent,
-             agent->has_job && !agent->job.policy.has_one_launcher &&
-                 message->code != EXIT_PREEMPTED,
-             message->number, message->code, message->text);
+        obey_stop(agent, message);
     } else if (!agent->ranks || agent->has_outcome) {
         return;
     } else if (message->type == CHANNEL_DIAL) {

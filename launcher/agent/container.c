@@ -9,8 +9,14 @@
 #include "rendezvous/timer.h"
 #include "rendezvous/wire.h"
 
+#define USER_ADVICE                                                                                \
+    "the container must run as you or as root, since ddlaunch's agent and logs are private: "      \
+    "leave out --docker-arg=--user, or log in as that user"
+
 enum {
     START_LIMIT_MS = 300000,
+    /* Once told to stop. A client that is killed halfway may leave an unstarted container. */
+    LAST_CHANCE_MS = 5000,
     ABSENT_LIMIT_BYTES = 64 << 20, /* of output, kept for a ddlaunch that is out of reach */
 };
 
@@ -23,7 +29,7 @@ struct container {
     struct wire *wire;
     int64_t received, acknowledged;
     size_t unread_bytes;
-    bool has_greeted, was_terminated;
+    bool has_greeted, was_terminated, is_hurried;
     struct channel_message stop; /* one that came before the greeting; its text is set */
     struct channel_message outcome;
     bool has_outcome;
@@ -38,13 +44,22 @@ static void fail(struct container *container, const char *why)
         &(struct channel_message){.type = CHANNEL_FAILED, .code = EXIT_OWN_FAILURE, .text = why});
 }
 
+static void hurry_start(struct container *container)
+{
+    if (!container->has_greeted && !container->is_hurried)
+        timer_once(container->deadline, LAST_CHANCE_MS);
+    container->is_hurried = true;
+}
+
 /* ---- The channel ---- */
 
 void container_send(struct container *container, const struct channel_message *message)
 {
     struct buffer bytes = {0};
-    if (!container->has_greeted && message->type == CHANNEL_STOP)
+    if (!container->has_greeted && message->type == CHANNEL_STOP) {
         container->stop = channel_copy(message, &container->plan.arena);
+        hurry_start(container);
+    }
     if (!container->wire)
         return;
     channel_encode(message, &bytes);
@@ -89,6 +104,10 @@ static void pass_up(struct container *container, struct channel_message *message
     if (message->type == CHANNEL_FAILED || message->type == CHANNEL_ENDED) {
         container->outcome = channel_copy(message, &container->plan.arena);
         container->has_outcome = true;
+        if (message->type == CHANNEL_FAILED && message->code == EXIT_OWN_FAILURE &&
+            docker_shuts_user_out(&container->plan.run, message->text))
+            container->outcome.text =
+                arena_printf(&container->plan.arena, "%s; " USER_ADVICE, message->text);
     } else if (message->type == CHANNEL_OUTPUT) {
         pass_output(container, message);
     } else {
@@ -148,6 +167,8 @@ static void ended_cb(void *context, int exit_code, const char *words)
                         "set LimitMEMLOCK=infinity for its service");
         settings->limits_memlock = true;
         run(container);
+    } else if (!container->has_greeted && docker_shuts_user_out(settings, words)) {
+        fail(container, USER_ADVICE);
     } else {
         char *why = container->has_greeted
                         ? xasprintf("its container ended with status %d", exit_code)
@@ -168,7 +189,7 @@ static void run(struct container *container)
                                     &handlers, container, &error);
     strv_free(&argv);
     if (container->client)
-        timer_once(container->deadline, START_LIMIT_MS);
+        timer_once(container->deadline, container->is_hurried ? LAST_CHANCE_MS : START_LIMIT_MS);
     else
         fail(container, error.text);
 }
@@ -178,7 +199,12 @@ static void too_slow_cb(void *context)
     struct container *container = context;
     local_start_cancel(container->client);
     container->client = NULL;
-    fail(container, "Docker did not start the container in five minutes");
+    if (container->stop.text)
+        container->callback(container->context, &container->stop);
+    else if (container->is_hurried)
+        fail(container, "its agent got a signal to end before Docker had started the container");
+    else
+        fail(container, "Docker did not start the container in five minutes");
 }
 
 /* The client passes signals on, but gives up at its third SIGTERM. Slurm signals it by itself. */
@@ -187,6 +213,8 @@ void container_signal(struct container *container, int number)
     bool stops = number == SIGTERM || number == SIGINT;
     if (!container->node->job->is_under_slurm && !(stops && container->was_terminated))
         local_start_signal(container->client, number);
+    if (!container->node->job->is_under_slurm && stops)
+        hurry_start(container);
     container->was_terminated |= stops;
 }
 

@@ -5,7 +5,8 @@
 
 #include "launcher/agent/prepare.h"
 
-/* Once, when the container is gone: the FAILED or ENDED message that is the node's last word. */
+/* Once, when the container is gone: the FAILED or ENDED message that is the node's last word.
+ * Or the STOP that was sent, if Docker did not start the container in time to hear it. */
 typedef void container_cb(void *context, const struct channel_message *outcome);
 
 struct container *container_start(const struct prepared *node, container_cb *callback,

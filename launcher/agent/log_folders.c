@@ -26,8 +26,10 @@ bool log_folders_are_users(const struct job *job)
 /* The job's own TMPDIR may mean a folder in its image, or on other nodes. */
 static const char *choose_temporary(const struct strv *env)
 {
-    const char *choices[] = {getenv(LOG_PARENT_VARIABLE), strv_getenv(env, "TMPDIR"),
-                             getenv("TMPDIR")};
+    const char *mounted = getenv(LOG_PARENT_VARIABLE);
+    if (mounted) /* any other folder would go with the container */
+        return mounted;
+    const char *choices[] = {strv_getenv(env, "TMPDIR"), getenv("TMPDIR")};
     for (size_t i = 0; i < COUNT_OF(choices); i++)
         if (choices[i] && access(choices[i], W_OK) == 0)
             return choices[i];

@@ -155,6 +155,14 @@ bool docker_refuses_memlock(const char *words)
     return strstr(words, "error setting rlimit");
 }
 
+/* The agent's file and the folder of the logs are private to the user who logged in. */
+bool docker_shuts_user_out(const struct docker_run *run, const char *words)
+{
+    return user_gives(run, "@(--user?(=*)|-u*)") &&
+           fnmatch("*@(" AGENT_IN_CONTAINER "|working directory|logs)*permission denied*", words,
+                   FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+}
+
 char *docker_explain(const char *words, const char *image)
 {
     static const struct {

@@ -21,5 +21,7 @@ void docker_run_command(const struct docker_run *run, struct strv *argv);
 void docker_run_free(struct docker_run *run);
 
 bool docker_refuses_memlock(const char *words);
+/* Whether a --user among the arguments explains a failure, the client's or the agent's. */
+bool docker_shuts_user_out(const struct docker_run *run, const char *words);
 /* One line with the cause and the cure, from what the client said. The caller frees it. */
 char *docker_explain(const char *words, const char *image);

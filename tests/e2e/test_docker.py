@@ -16,7 +16,7 @@ import pytest
 
 from docker_lab import PYTHON_MOUNTS, Engine, add_gpu_devices, add_rdma, root_file_system
 from harness import DEADLINE, TESTS, Cluster, run, wait_until
-from launching import children_of
+from launching import children_of, parent_of, wait_until_gone
 from odd_text import check_a_launch
 from slurm_lab import Slurm
 
@@ -282,6 +282,33 @@ def test_no_container_outlives_its_job(hosts, victim):
             os.kill(int(run("ps", "-o", "ppid=", client).stdout), signal.SIGKILL)
             assert "node2" in job.communicate(timeout=60)[0] and job.returncode == 125
         wait_until(lambda: not containers(hosts), "the containers to go")
+
+
+@pytest.mark.parametrize(("victim", "status"), [("ddlaunch", 130), ("its agent", 125)])
+def test_a_stop_does_not_wait_for_a_docker_run_that_hangs(tmp_path, launch, victim, status):
+    client, pid = tmp_path / "docker", tmp_path / "pid"
+    client.write_text(
+        f"#!/bin/sh\n[ $1 = run ] || exit 0\ntrap '' INT TERM; echo $$ >{pid}; exec sleep 600\n"
+    )
+    client.chmod(0o755)
+    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job = launch("--image=base", "--no-python", "true", env=env)
+    hung = int(wait_until(lambda: pid.exists() and pid.read_text(), "docker run"))
+    os.kill(job.process.pid if victim == "ddlaunch" else parent_of(hung), signal.SIGINT)
+    assert job.process.wait(25) == status  # before ddlaunch gives up on the node
+    wait_until_gone(hung)
+
+
+def test_a_user_who_cannot_run_the_agent_is_refused_by_name(hosts):
+    for flags in (["--docker-arg=--user=1234"], ["--docker-arg=-u", "--docker-arg=1234:5"]):
+        said = in_image(hosts, "node1", *flags, "true", status=125).stderr
+        assert "node1: the container must run as you or as root" in said
+    local = ["ddlaunch", "--image=base", "--docker-arg=--user=1234", "--no-python", "true"]
+    for mode, obstacle in ((0o700, "working directory"), (0o755, "folder for logs")):
+        hosts.workdir.chmod(mode)
+        said = hosts.on("node1", "env", "-C", hosts.workdir, *local, status=125).stderr
+        assert obstacle in said and "the container must run as you or as root" in said
+    assert in_image(hosts, "node1", "--docker-arg=--user=0:5", "id", "-g").stdout.endswith(" 5\n")
 
 
 def test_a_container_runs_on_through_a_lost_ssh_connection(hosts, launch):
