@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -76,8 +77,10 @@ struct row_index *row_index_read(int data_fd, const struct dataset_options *opti
     if (!file)
         return NULL;
     struct row_index head, *index = NULL;
+    struct stat status;
     if (fread(&head, sizeof head, 1, file) == 1 && fingerprint_equal(head.key, key) &&
-        head.samples >= 1 && head.samples <= MAX_SAMPLES &&
+        head.samples >= 1 && head.samples <= MAX_SAMPLES && fstat(fileno(file), &status) == 0 &&
+        (size_t)status.st_size == row_index_bytes(head.samples) &&
         (index = malloc(row_index_bytes(head.samples)))) {
         *index = head;
         size_t count = (size_t)head.samples;
