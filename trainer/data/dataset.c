@@ -220,6 +220,7 @@ struct dataset *dataset_open(const char *path, struct chat *chat,
     *dataset = (struct dataset){.path = xstrdup(path), .fd = -1, .chat = chat, .options = *options};
     dataset->options.prompt_field = copy_if_set(options->prompt_field);
     dataset->options.response_field = copy_if_set(options->response_field);
+    dataset->options.index_path = copy_if_set(options->index_path);
     if (load(dataset, error) < 0) {
         dataset_close(dataset);
         return NULL;
@@ -234,6 +235,7 @@ void dataset_close(struct dataset *dataset)
     file_close(&dataset->fd);
     free((char *)dataset->options.prompt_field);
     free((char *)dataset->options.response_field);
+    free((char *)dataset->options.index_path);
     free(dataset->path);
     strv_free(&dataset->notes);
     free(dataset->index);
