@@ -45,9 +45,8 @@ struct mixture compare_hardware(const struct node_info *const *nodes, int count)
         nvswitch_nodes += nodes[node]->has_gpus && nodes[node]->has_nvswitch;
         rdma_nodes += nodes[node]->has_gpus && nodes[node]->has_rdma;
     }
-    return (struct mixture){.has_nvswitch = nvswitch_nodes > 0 &&
-                                            nvswitch_nodes<gpu_nodes, .has_rdma = rdma_nodes> 0 &&
-                                            rdma_nodes < gpu_nodes};
+    return (struct mixture){.has_nvswitch = nvswitch_nodes && nvswitch_nodes != gpu_nodes,
+                            .has_rdma = rdma_nodes && rdma_nodes != gpu_nodes};
 }
 
 static char *fold_owners(const struct node_info *const *nodes, int count, bool of_nvswitch)
