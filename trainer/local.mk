@@ -1,7 +1,7 @@
 noinst_LTLIBRARIES += trainer/ops/libops.la
 trainer_ops_libops_la_SOURCES = \
 	trainer/ops/backend.h trainer/ops/block.h trainer/ops/comm.h trainer/ops/element.h \
-	trainer/ops/gated.h trainer/ops/head.h \
+	trainer/ops/counts.h trainer/ops/gated.h trainer/ops/head.h \
 	trainer/ops/host_limits.c trainer/ops/host_limits.h \
 	trainer/ops/host_memory.c trainer/ops/host_memory.h \
 	trainer/ops/reference.c trainer/ops/reference.h \

@@ -8,7 +8,7 @@
 #include "trainer/job/devices.h"
 #include "trainer/job/group.h"
 #include "trainer/models/optimizer.h"
-#include "trainer/ops/block.h"
+#include "trainer/ops/counts.h"
 
 enum { DEFAULT_STEPS = 5 };
 

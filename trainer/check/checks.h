@@ -22,5 +22,8 @@ struct check {
 /* Each list ends with a zeroed check. */
 extern const struct check linear_checks[], op_checks[], model_checks[];
 
+/* False for the check of an optional op that the device lacks. */
+bool check_applies(const struct check *check, const struct device *device);
+
 /* Compares the reference's gradient of a tiny model with finite differences. */
 int check_gradient(struct device *reference, double *worst, struct error *error);

@@ -157,6 +157,11 @@ static void check_cross_entropy(struct rig *rig, const void *argument)
     rig_keep_matrix(rig, "the gradient", learned);
 }
 
+bool check_applies(const struct check *check, const struct device *device)
+{
+    return check->run != check_cross_entropy || device->ops->cross_entropy;
+}
+
 static void check_layer_norm(struct rig *rig, const void *argument)
 {
     const struct size *size = argument;

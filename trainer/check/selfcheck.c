@@ -41,7 +41,8 @@ int selfcheck_briefly(struct device *device, enum precision precision, struct er
     struct deviation worst = {0};
     for (size_t list = 0; list < COUNT_OF(check_lists); list++)
         for (const struct check *check = check_lists[list]; check->name; check++)
-            if (check->brief && run_check(check, device, precision, &worst, error) < 0)
+            if (check->brief && check_applies(check, device) &&
+                run_check(check, device, precision, &worst, error) < 0)
                 return error_prefix(error, "%s fails the check '%s' (see ddtrain selfcheck)",
                                     device->name, check->name);
     return 0;
@@ -70,6 +71,8 @@ static int check_precision(struct ddlora *job, enum precision precision)
     int failures = 0;
     for (size_t list = 0; list < COUNT_OF(check_lists); list++) {
         for (const struct check *check = check_lists[list]; check->name; check++) {
+            if (!check_applies(check, device))
+                continue;
             struct error why;
             struct deviation worst = {0};
             int result = run_check(check, device, precision, &worst, &why);

@@ -145,7 +145,6 @@ const struct backend ddlora_backend = {
     .attention_backward = cpu_attention_backward,
     .swiglu_forward = cpu_swiglu_forward,
     .swiglu_backward = cpu_swiglu_backward,
-    .cross_entropy = cpu_cross_entropy,
     .layer_norm_forward = cpu_layer_norm_forward,
     .layer_norm_backward = cpu_layer_norm_backward,
     .qk_norm_forward = cpu_qk_norm_forward,

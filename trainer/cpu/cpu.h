@@ -3,6 +3,7 @@
 
 #include "trainer/cpu/matmul.h"
 #include "trainer/ops/backend.h"
+#include "trainer/ops/counts.h"
 
 /* One binary serves every x86-64: the loader picks the version for this processor. Only GCC 12 and
  * later can pick by whole levels of the architecture. It is for static functions: clang cannot call
@@ -60,14 +61,4 @@ static inline struct operand operand_of(const struct device *device, struct matr
 static inline bool worth_threads(struct matrix matrix)
 {
     return (size_t)matrix.rows * matrix.columns >= 1 << 15;
-}
-
-static inline int round_up(int value, int unit)
-{
-    return (value + unit - 1) / unit * unit;
-}
-
-static inline int smaller(int a, int b)
-{
-    return a < b ? a : b;
 }

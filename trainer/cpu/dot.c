@@ -6,7 +6,6 @@
 
 #include "trainer/cpu/cpu.h"
 #include "trainer/cpu/pack.h"
-#include "trainer/ops/block.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

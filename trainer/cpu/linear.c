@@ -30,13 +30,6 @@ static size_t bias_count(const struct linear_spec *spec)
     return spec->parts[0].bias.data ? linear_outputs(spec) : 0;
 }
 
-static bool usable_in_place(const struct device *device, const struct linear_spec *spec, int part)
-{
-    struct host_array weight = spec->parts[part].weight;
-    return spec->lookup_only || (weight.type == device->type &&
-                                 (uintptr_t)weight.data % element_bytes(weight.type) == 0);
-}
-
 size_t cpu_linear_workspace(const struct cpu *cpu, const struct workload *workload)
 {
     size_t dropped = workload->dropout ? workload->rows * element_bytes(cpu->device.type) : 0;
@@ -48,7 +41,7 @@ struct linear_needs cpu_linear_needs(struct device *device, const struct linear_
 {
     size_t count = bias_count(spec);
     for (int p = 0; p < spec->part_count; p++) {
-        int sharers = usable_in_place(device, spec, p) ? cpu_of(device)->local_ranks : 1;
+        int sharers = host_uses_in_place(device, spec, p) ? cpu_of(device)->local_ranks : 1;
         count += weight_count(spec, p) / sharers;
     }
     return (struct linear_needs){.bytes = count * element_bytes(device->type)};
@@ -79,7 +72,8 @@ struct linear *cpu_linear_create(struct device *device, const struct linear_spec
         cpu_convert(linear->biases + linear_place(spec, p).output * size, device->type,
                     spec->parts[p].bias, spec->parts[p].outputs);
     for (int p = 0; ready && p < spec->part_count; p++)
-        ready = usable_in_place(device, spec, p) || convert_weight(device, linear, p, error) == 0;
+        ready =
+            host_uses_in_place(device, spec, p) || convert_weight(device, linear, p, error) == 0;
     if (ready)
         return linear;
     cpu_linear_destroy(device, linear);

@@ -71,22 +71,6 @@ static void add_losses(struct softmax *all, int rows, double *loss)
     free(all);
 }
 
-void cpu_cross_entropy(struct device *device, struct matrix logits, const int32_t *targets,
-                       bool backward, double *loss)
-{
-    struct softmax *all = start_softmaxes(logits.rows);
-#pragma omp parallel for if (worth_threads(logits))
-    for (int row = 0; row < logits.rows; row++) {
-        struct operand mine = dense(row_at(device, logits, row), device->type, 1, logits.columns);
-        weigh_row(mine.type, &all[row], operand_at(mine, 0, 0), mine.columns, targets[row]);
-        if (backward) {
-            element_set(operand_at(mine, 0, 0), mine.type, targets[row], -all[row].others);
-            cpu_scale(mine, 1 / total_weight(all[row]));
-        }
-    }
-    add_losses(all, logits.rows, loss);
-}
-
 struct room {
     void *weights; /* [rows, CHUNK_WORDS] */
     float *sums;   /* [rows, inputs] */

@@ -1,11 +1,9 @@
-/* The cross-entropy ops. */
+/* The head and its cross-entropy, as one op. */
 #pragma once
 
 #include "trainer/cpu/cpu.h"
 
 size_t cpu_loss_workspace(const struct cpu *cpu, const struct workload *workload);
 
-void cpu_cross_entropy(struct device *device, struct matrix logits, const int32_t *targets,
-                       bool backward, double *loss);
 void cpu_head_loss(struct device *device, struct linear *head, struct matrix x,
                    const int32_t *targets, bool backward, double *loss);

@@ -35,16 +35,6 @@ static inline struct gpu *gpu_of(struct device *device)
     return (struct gpu *)device;
 }
 
-static inline int round_up(int count, int multiple)
-{
-    return (count + multiple - 1) / multiple * multiple;
-}
-
-static inline int smaller(int a, int b)
-{
-    return a < b ? a : b;
-}
-
 void gpu_fail(struct gpu *gpu, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Notes a failure of what it was `doing`. Returns whether all is still well. */
 bool gpu_ok(struct gpu *gpu, cudaError_t status, const char *doing);

@@ -228,7 +228,7 @@ struct backend {
     bool (*gated_backward)(struct device *device, const struct gated *gated, struct matrix dx);
 
     /* Adds the rows' cross-entropies to `*loss`. With `backward`, replaces the logits by the
-     * gradient of that sum. */
+     * gradient of that sum. Optional beside head_loss. */
     void (*cross_entropy)(struct device *device, struct matrix logits, const int32_t *targets,
                           bool backward, double *loss);
 

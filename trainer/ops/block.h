@@ -3,21 +3,12 @@
 #pragma once
 
 #include "trainer/ops/backend.h"
+#include "trainer/ops/counts.h"
 
 struct block {
     const struct device *device;
     uintptr_t next;
 };
-
-static inline int larger(int a, int b)
-{
-    return a > b ? a : b;
-}
-
-static inline int pieces_of(int whole, int piece)
-{
-    return (whole + piece - 1) / piece;
-}
 
 static inline void *block_array(struct block *block, size_t count, size_t size)
 {
