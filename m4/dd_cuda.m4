@@ -38,7 +38,7 @@ DD_CUDA_NEED([CUDA 12 or later], [cuda_runtime_api.h], [CUDART_VERSION >= 12000]
 DD_CUDA_NEED([cuBLASLt], [cublasLt.h], [1], [cublasLtGetVersion()], [-lcublasLt])
 DD_CUDA_NEED([cuDNN 9.19 or later], [cudnn.h], [CUDNN_VERSION >= 91900], [cudnnGetVersion()],
              [-l:libcudnn.so.9])
-DD_CUDA_NEED([NCCL 2.18 or later], [nccl.h], [NCCL_VERSION_CODE >= 21800], [ncclGetVersion(0)],
+DD_CUDA_NEED([NCCL 2.19 or later], [nccl.h], [NCCL_VERSION_CODE >= 21900], [ncclGetVersion(0)],
              [-l:libnccl.so.2])
 ])
 

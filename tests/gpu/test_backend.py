@@ -186,6 +186,23 @@ def test_a_gpu_that_cannot_be_used_stops_the_run(stand_in, setting, dtype, cause
     assert not Path("out/metrics.jsonl").exists()
 
 
+def test_the_plan_leaves_nccl_what_it_takes(stand_in, monkeypatch):
+    """Beside the headroom and cuBLASLt's workspace, NCCL leaves 60 MiB."""
+    kit.write_model(Path("model"), **SMALL, vocab_size=32_000)
+    monkeypatch.setenv("STAND_IN_MIB", "8192")
+    monkeypatch.setenv("STAND_IN_NCCL_MIB", str(8192 - 1536 - 32 - 60))
+    alone = ddtrain(out="alone", steps=1, batch=32).stderr
+    together = kit.run_ranks(*2 * [command(steps=1, batch=32)])[0]
+    planned = [int(re.search(r"(\d+) MiB planned", said)[1]) for said in (together, alone)]
+    assert planned[0] <= 60 < planned[1]
+
+
+def test_bench_plans_after_nccl_has_taken_its_share(stand_in, monkeypatch):
+    monkeypatch.setenv("STAND_IN_NCCL_MIB", "7000")
+    tiny = command("bench", shape="smollm2-135m", layers=1, seq_len=2, steps=1)
+    assert "but this rank has 0 MiB" in kit.run_ranks(tiny, tiny, status=1)[0]
+
+
 def test_an_nccl_that_hides_network_errors_is_refused(stand_in):
     rank = ["env", "STAND_IN_NCCL=21805", *command(steps=1)]
     for said in kit.run_ranks(rank, rank, status=1):

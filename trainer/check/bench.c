@@ -133,9 +133,9 @@ int bench(struct ddlora *job, ddlora_speed_fn *on_speed, void *context)
 {
     struct error *error = &job->error;
     struct bench self = {.job = job, .device = device_open(job, job->options.precision, error)};
-    bool done = self.device && open_model(&self, error) == 0 && load(&self, error) == 0 &&
+    bool done = self.device && open_model(&self, error) == 0 &&
                 group_join(&self.group, &job->place, self.device, &job->stop, error) == 0 &&
-                measure(&self, error) == 0;
+                load(&self, error) == 0 && measure(&self, error) == 0;
     if (done) {
         group_farewell(&self.group);
         struct ddlora_speed *speed = &self.speed;

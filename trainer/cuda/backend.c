@@ -12,7 +12,7 @@
 enum { LEAST_CAPABILITY = 80, LEAST_FP8_CAPABILITY = 89 };
 /* Products of this many rows run at full speed, and Llama-3-8B then fits in 30 GiB. */
 enum { BEST_ROWS = 4096, BEST_LOGIT_ROWS = 2048 };
-/* Kept out of the plan, for NCCL's buffers and the kernels that the libraries load on first use. */
+/* Kept out of the plan, for the kernels that the libraries load on first use. */
 static const size_t headroom_bytes = (size_t)1536 << 20;
 
 static int explain_no_gpu(cudaError_t status, struct error *error)

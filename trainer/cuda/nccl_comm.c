@@ -6,6 +6,7 @@
 #include <nccl.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -144,6 +145,30 @@ static int check_version(struct comm *self, struct error *error)
     return 0;
 }
 
+static size_t free_now(struct gpu *gpu)
+{
+    size_t free_bytes = 0, all_bytes;
+    gpu_ok(gpu, cudaMemGetInfo(&free_bytes, &all_bytes), "measuring its memory");
+    return free_bytes;
+}
+
+/* NCCL's buffers grow with the machine's links, to gigabytes. Left to itself it allocates them at
+ * each algorithm's first use, when the model has filled the GPU. */
+static int start_nccl(struct comm *self, ncclUniqueId id, struct error *error)
+{
+    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+    size_t before = free_now(self->gpu);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclResult_t started =
+        ncclCommInitRankConfig(&self->nccl, self->ranks, id, self->rank, &config);
+    if (finish(self, started, clock_now_ms() + CONNECT_TIMEOUT_MS, error) < 0)
+        return -1;
+    size_t taken = before - MIN(before, free_now(self->gpu));
+    self->gpu->device.free_bytes -= MIN(taken, self->gpu->device.free_bytes);
+    return gpu_result(self->gpu, error);
+}
+
 static int join(struct comm *self, const struct comm_setup *setup, struct error *error)
 {
     ncclUniqueId id;
@@ -151,11 +176,7 @@ static int join(struct comm *self, const struct comm_setup *setup, struct error 
         !(self->staging = gpu_allocate(&self->gpu->device, self->staging_bytes, error)) ||
         share_id(self, setup, &id, error) < 0)
         return -1;
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    ncclResult_t started =
-        ncclCommInitRankConfig(&self->nccl, self->ranks, id, self->rank, &config);
-    return finish(self, started, clock_now_ms() + CONNECT_TIMEOUT_MS, error);
+    return start_nccl(self, id, error);
 }
 
 static struct comm *connect_ranks(struct device *device, const struct comm_setup *setup,

@@ -30,6 +30,7 @@ struct comm;
 enum { COMM_OWN_FAULT = -2 };
 
 struct comm_ops {
+    /* Takes all the device memory that it will need, and lowers `free_bytes` by that. */
     struct comm *(*connect)(struct device *device, const struct comm_setup *setup,
                             struct error *error);
     /* Never waits for a peer. */

@@ -203,6 +203,9 @@ int run_open(struct run *run, struct ddlora *job, struct error *error)
     if (group_join(&run->group, &job->place, run->device, &job->stop, error) < 0 ||
         identity_compare_ranks(&run->identity, &run->group, error) < 0)
         return -1;
+    /* Joining may have taken memory that was planned for. */
+    if (run->plan.bytes > run->device->free_bytes && plan_memory(run, error) < 0)
+        return -1;
     return output_claim(&run->output, job, &run->group, error);
 }
 

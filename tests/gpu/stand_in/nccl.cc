@@ -20,12 +20,18 @@ struct ncclComm {
     std::string folder;
     int rank, ranks;
     int turn = -1, lock = -1;
-    bool finalized = false;
+    bool finalized = false, connected = false;
     std::function<void(const Parts &)> complete = nullptr;
 
     ~ncclComm()
     {
         close(lock);
+    }
+
+    bool connect()
+    {
+        connected = connected || take_memory((size_t)setting("STAND_IN_NCCL_MIB", 0) << 20);
+        return connected;
     }
 
     std::string path(int of_turn, int of_rank) const
@@ -108,6 +114,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 {
     REQUIRE(config->blocking == 0);
     *comm = new ncclComm{commId.internal, rank, nranks};
+    if (!setting("NCCL_RUNTIME_CONNECT", 1) && !(*comm)->connect())
+        return ncclUnhandledCudaError;
     return (*comm)->start("", [](const Parts &) {});
 }
 
@@ -122,7 +130,7 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
                            cudaStream_t stream)
 {
     REQUIRE(datatype == ncclFloat32 && op == ncclSum);
-    if (setting("STAND_IN_NO_ROOM_FOR_NCCL", 0))
+    if (setting("STAND_IN_NO_ROOM_FOR_NCCL", 0) || !comm->connect())
         return ncclUnhandledCudaError;
     return collective(comm, sendbuff, 4 * count, recvbuff, stream, [=](const Parts &parts) {
         std::string sums(4 * count, 0);

@@ -101,10 +101,18 @@ void enqueue(cudaStream_t stream, std::function<void()> work)
     enqueued++;
 }
 
+bool take_memory(size_t bytes)
+{
+    if (used_bytes + bytes > all_bytes())
+        return false;
+    used_bytes += bytes;
+    return true;
+}
+
 cudaError_t cudaMalloc(void **devPtr, size_t size)
 {
     REQUIRE(current_gpu >= 0);
-    if (used_bytes + size > all_bytes())
+    if (!take_memory(size))
         return cudaErrorMemoryAllocation;
     size_t mapped_bytes = rounded(size, page_bytes);
     char *pages = (char *)mmap(nullptr, mapped_bytes + page_bytes, PROT_READ | PROT_WRITE,
@@ -114,7 +122,6 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
     mprotect(pages, mapped_bytes + page_bytes, PROT_NONE);
     *devPtr = pages + mapped_bytes - rounded(size, alignment_bytes);
     allocations[*devPtr] = {pages, mapped_bytes, size, PROT_NONE};
-    used_bytes += size;
     return cudaSuccess;
 }
 

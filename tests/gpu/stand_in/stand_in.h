@@ -5,6 +5,7 @@
  *   STAND_IN_GPUS        how many there are (1)
  *   STAND_IN_CAPABILITY  of each (90)
  *   STAND_IN_MIB         its memory (8192)
+ *   STAND_IN_NCCL_MIB    what NCCL takes of that: at its first sum, unless told to at once (0)
  *   STAND_IN_NCCL        that library's version, as it gives it (the header's)
  *   STAND_IN_CUBLASLT    the same
  *   STAND_IN_FAULTY      its products are too large by so many thousandths (0)
@@ -41,6 +42,8 @@ void enqueue(cudaStream_t stream, std::function<void()> work);
 /* The time that events record passes only by this. */
 extern double device_clock_ms;
 bool is_device_memory(const void *address);
+/* For a library's own use, if there is room. */
+bool take_memory(size_t bytes);
 
 extern uint3 threadIdx, blockIdx;
 extern dim3 blockDim, gridDim;
