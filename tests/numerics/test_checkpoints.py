@@ -318,6 +318,20 @@ def test_a_finished_run_keeps_an_evaluation_that_is_added_later():
     assert kit.metrics()[-1]["eval_loss"] == loss
 
 
+def test_other_held_out_data_is_scored_anew_and_not_compared_with_the_old():
+    kit.train(out="fresh", steps=2, eval_data="data.jsonl")
+    expected = kit.metrics("fresh")[-1]["eval_loss"]
+    assert " before, " in kit.train(steps=2, eval_data="held.jsonl").stderr
+    said = kit.train(steps=2, eval_data="data.jsonl").stderr
+    assert "--eval-data has changed" in said and f"held-out loss: {expected:.4f}\n" in said
+    assert kit.metrics()[-1]["eval_loss"] == expected
+    kit.train(steps=3)
+    said = kit.train(steps=4, eval_data="data.jsonl").stderr
+    assert "held-out loss: " in said and " before, " not in said and "has changed" not in said
+    kit.train(steps=5)
+    assert "--eval-data has changed" in kit.train(steps=5, eval_data="held.jsonl").stderr
+
+
 def test_a_new_run_starts_from_an_adapter():
     kit.train(eval_data="held.jsonl", rank=3, alpha=5, targets="o,down")
     kit.train(eval_data="held.jsonl", out="next", init_adapter="out", lr=0.01)

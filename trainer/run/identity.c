@@ -23,13 +23,14 @@ void identity_add(struct identity *identity, enum lifetime lifetime, const char 
     va_end(args);
 }
 
-void identity_add_print(struct identity *identity, enum lifetime lifetime, const char *name,
-                        const struct fingerprint *print)
+const char *identity_add_print(struct identity *identity, enum lifetime lifetime, const char *name,
+                               const struct fingerprint *print)
 {
     char text[2 * sizeof print->bytes + 1] = "none";
     for (size_t i = 0; print && i < sizeof print->bytes; i++)
         snprintf(text + 2 * i, 3, "%02x", print->bytes[i]);
     identity_add(identity, lifetime, name, "%s", text);
+    return identity->values[identity->count - 1];
 }
 
 static bool agree(const struct card *a, const struct card *b, int field)

@@ -22,9 +22,9 @@ struct identity {
 /* `name` outlives the identity. */
 void identity_add(struct identity *identity, enum lifetime lifetime, const char *name,
                   const char *format, ...) PRINTF_LIKE(4, 5);
-/* NULL is "none". */
-void identity_add_print(struct identity *identity, enum lifetime lifetime, const char *name,
-                        const struct fingerprint *print);
+/* NULL is "none". Returns the text, which lies in the identity. */
+const char *identity_add_print(struct identity *identity, enum lifetime lifetime, const char *name,
+                               const struct fingerprint *print);
 
 /* All ranks fail alike, naming a host that differs from the majority. */
 int identity_compare_ranks(const struct identity *identity, struct group *group,

@@ -141,6 +141,20 @@ static int find(struct run *run, struct checkpoint *checkpoint, struct error *er
     return group_barrier(&run->group, error);
 }
 
+static void compare_eval_data(struct run *run, const json_t *header)
+{
+    const char *saved = json_string_value(json_object_get(header, "eval_data"));
+    run->eval_data_changed = json_is_true(json_object_get(header, "eval_data_changed"));
+    if (!run->eval_data) {
+        run->eval_data = arena_strdup(&run->arena, saved);
+    } else if (saved && strcmp(saved, run->eval_data) != 0) {
+        job_announce(run->job, "--eval-data has changed: earlier held-out losses do not compare");
+        run->eval_data_changed = true;
+        if (run->history.step == run->lr.steps) /* to be scored anew */
+            run->history.records[run->history.step].eval_loss = NAN;
+    }
+}
+
 static int restore(struct run *run, const struct checkpoint *checkpoint, struct error *error)
 {
     if (optimizer_open(&run->optimizer, run->model->adapter, error) < 0)
@@ -154,6 +168,7 @@ static int restore(struct run *run, const struct checkpoint *checkpoint, struct 
     run->is_as_resumed = run->output.sound_step == checkpoint->step;
     job_announce(run->job, "resuming after step %lld of %lld", (long long)checkpoint->step,
                  (long long)run->lr.steps);
+    compare_eval_data(run, checkpoint->header);
     return 0;
 }
 

@@ -181,8 +181,9 @@ static void identify(struct run *run)
     identity_add_print(identity, FOR_THE_RUN, "the model's weights", &prints.weights);
     identity_add_print(identity, FOR_THE_RUN, "the tokenizer", &prints.tokenizer);
     identity_add_print(identity, FOR_THE_RUN, "--data (as tokens)", &run->data->fingerprint);
-    identity_add_print(identity, FOR_THIS_START, "--eval-data (as tokens)",
-                       run->held_out ? &run->held_out->fingerprint : NULL);
+    const char *eval_data = identity_add_print(identity, FOR_THIS_START, "--eval-data (as tokens)",
+                                               run->held_out ? &run->held_out->fingerprint : NULL);
+    run->eval_data = run->held_out ? eval_data : NULL;
     if (run->model->objective)
         identity_add(identity, FOR_THE_RUN, "the loss", "%s", run->model->objective);
     identify_adapter(run);

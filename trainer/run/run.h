@@ -20,6 +20,8 @@ struct run {
     const struct family *family;
     struct model *model;
     struct samples *data, *held_out; /* the second may be NULL */
+    const char *eval_data;  /* the fingerprint of the latest start's that had any, or NULL */
+    bool eval_data_changed; /* at some start, so that earlier losses do not compare with later */
     struct order order;
     struct lr_plan lr;
     struct plan plan;

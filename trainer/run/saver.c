@@ -18,9 +18,10 @@ static json_t *header_of(const struct run *run)
         json_array_append_new(tensors, json_pack("[ssii]", tensor->module, tensor->is_b ? "B" : "A",
                                                  tensor->rows, tensor->columns));
     }
-    return json_pack("{sI sI sI so so}", "step", (json_int_t)run->history.step, "steps",
+    return json_pack("{sI sI sI so so ss* sb}", "step", (json_int_t)run->history.step, "steps",
                      (json_int_t)run->lr.steps, "parameters", (json_int_t)adapter->length,
-                     "identity", identity_to_json(&run->identity), "tensors", tensors);
+                     "identity", identity_to_json(&run->identity), "tensors", tensors, "eval_data",
+                     run->eval_data, "eval_data_changed", run->eval_data_changed);
 }
 
 static int copy_vectors(struct saver *saver, struct error *error)

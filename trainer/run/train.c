@@ -273,7 +273,9 @@ static int finish(struct loop *loop, struct error *error)
     group_farewell(&run->group);
     double before = run->history.records[0].eval_loss;
     double after = run->history.records[run->history.step].eval_loss;
-    if (!isnan(before) && !isnan(after))
+    if (!isnan(after) && (isnan(before) || run->eval_data_changed))
+        job_announce(run->job, "held-out loss: %.4f", after);
+    else if (!isnan(after))
         job_announce(run->job, "held-out loss: %.4f before, %.4f after", before, after);
     job_announce(run->job, "the adapter is in %s", run->output.folder);
     return 0;
