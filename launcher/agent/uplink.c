@@ -8,6 +8,9 @@
 #include "rendezvous/timer.h"
 
 enum { TICK_MS = 100, QUIET_MS = 1500, REDIAL_MS = 400, DIAL_DEADLINE_MS = 4000 };
+/* A dial may arrive just before the coordinator has heard of its role. So the first failures are
+ * retried after pauses that double from this, and only later ones wait for the tick. */
+enum { FIRST_RETRY_MS = 2 };
 
 struct candidate {
     struct link *link;
@@ -17,7 +20,8 @@ struct candidate {
 struct uplink {
     struct event_base *base;
     struct uplink_target target;
-    struct timer *tick;
+    struct timer *tick, *retry;
+    int retry_ms;
     struct link *link;
     struct link
         *previous; /* open until its successor has joined, or it would look like our death */
@@ -102,6 +106,12 @@ static void failed_cb(void *context, struct link *link, int cause)
     for (size_t i = uplink->candidate_count; i-- > 0;)
         if (uplink->candidates[i].link == link)
             drop_candidate(uplink, i);
+    bool may_be_early = link_was_closed_by_peer(cause) || !uplink->candidate_count;
+    if (may_be_early && !uplink->link && uplink->retry_ms < TICK_MS &&
+        !timer_is_set(uplink->retry)) {
+        timer_once(uplink->retry, uplink->retry_ms);
+        uplink->retry_ms *= 2;
+    }
 }
 
 static void dial(struct uplink *uplink)
@@ -121,6 +131,13 @@ static void dial(struct uplink *uplink)
                 link_open(uplink->base, fd, true, &target->secret, &handlers, uplink),
                 uplink->dialled_ms};
     }
+}
+
+static void retry_cb(void *context)
+{
+    struct uplink *uplink = context;
+    if (!uplink->is_abandoned && !uplink->link)
+        dial(uplink);
 }
 
 static void tick_cb(void *context)
@@ -149,6 +166,8 @@ struct uplink *uplink_create(struct event_base *base, const struct uplink_target
     *uplink = (struct uplink){.base = base,
                               .target = *target,
                               .tick = timer_new(base, tick_cb, uplink),
+                              .retry = timer_new(base, retry_cb, uplink),
+                              .retry_ms = FIRST_RETRY_MS,
                               .heard_ms = clock_now_ms(),
                               .dial_failure = count ? ETIMEDOUT : EADDRNOTAVAIL,
                               .handlers = handlers,
@@ -173,6 +192,7 @@ void uplink_destroy(struct uplink *uplink)
         return;
     uplink_abandon(uplink);
     timer_free(uplink->tick);
+    timer_free(uplink->retry);
     free(uplink->candidates);
     free((void *)uplink->target.addresses);
     free(uplink);
