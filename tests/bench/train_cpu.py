@@ -2,14 +2,17 @@
 
     python tests/bench/train_cpu.py [--shapes llama-3.2-1b] [--threads N] [--settings all]
 
-PEFT runs in the setting that proved its fastest; `--settings all` tries the others too. Times are
-of the quickest whole optimizer step after a warm-up. Memory is the process's peak resident size,
-mapped weights included. llamas.py says where the samples come from.
+PEFT runs in the setting that proved its fastest; `--settings all` tries the others too. After a
+warm-up the two take turns of a quarter of a second, so that both meet the same clock and the same
+neighbours. Times are of whole optimizer steps. Memory is the process's peak resident size, mapped
+weights included. llamas.py says where the samples come from.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +23,7 @@ import llamas
 from timing import report
 
 PACK_TOKENS = 1024
+WARM_STEPS, TURN_SECONDS = 2, 0.25
 DOCUMENT_TOKENS = {
     "smollm2-135m": [1024, 2048],
     "smollm2-360m": [1024, 2048],
@@ -80,8 +84,8 @@ def train_with_peft(args, work, data, setting):
     optimizer = torch.optim.AdamW(weights, lr=2e-4, weight_decay=0, fused=True)
     targets = sum(label != -100 for row in rows for label in row["labels"][1:])
     batches = list(micro_batches(rows, setting))
-    for _ in range(args.steps + 1):
-        start, loss = time.perf_counter(), 0
+    while True:
+        loss = 0
         for batch in batches:
             part = model(**batch, use_cache=False, num_items_in_batch=targets).loss
             part.backward()
@@ -89,43 +93,81 @@ def train_with_peft(args, work, data, setting):
         norm = torch.nn.utils.clip_grad_norm_(weights, 1).item()
         optimizer.step()
         optimizer.zero_grad()
-        print(json.dumps({"seconds": time.perf_counter() - start, "loss": loss, "grad_norm": norm}))
+        print(json.dumps({"loss": loss, "grad_norm": norm}), flush=True)
 
 
-def peak_mib(command, work, **env):
-    with open(work / "stdout", "w") as out, open(work / "stderr", "w") as err:
-        child = subprocess.Popen(command, stdout=out, stderr=err, env={**os.environ, **env})
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit((work / "stderr").read_text())
-    return usage.ru_maxrss / 1024
+class Side:
+    """A trainer that adds a line to `log` at each step, and runs only in its turns."""
+
+    def __init__(self, command, log, output, **env):
+        self.log, self.errors = log, output.with_suffix(".errors")
+        with open(output, "w") as out, open(self.errors, "w") as err:
+            self.child = subprocess.Popen(command, stdout=out, stderr=err, env=os.environ | env)
+        self.seconds = 0
+        self.reached = {}  # its own running time at the end of some steps
+
+    def take_turn(self):
+        start = time.time()
+        self.child.send_signal(signal.SIGCONT)
+        time.sleep(TURN_SECONDS)
+        self.child.send_signal(signal.SIGSTOP)
+        if self.child.poll() is not None:
+            sys.exit(self.errors.read_text())
+        end = time.time()
+        self.seconds += end - start
+        steps = self.log.read_text().count("\n") if self.log.exists() else 0
+        if steps >= WARM_STEPS:
+            self.reached.setdefault(steps, self.seconds - (end - self.log.stat().st_mtime))
+
+    def timed_steps(self):
+        return max(self.reached) - min(self.reached)
+
+    def summarise(self, name, tokens):
+        """Ends it. ddtrain saves a checkpoint first, which so counts in its memory."""
+        self.child.terminate()
+        self.child.send_signal(signal.SIGCONT)
+        mib = os.wait4(self.child.pid, 0)[2].ru_maxrss / 1024
+        seconds = max(self.reached.values()) - min(self.reached.values())
+        rate, first = tokens * self.timed_steps() / seconds, llamas.read_lines(self.log)[0]
+        start = f"first loss {first['loss']:.3f}, grad_norm {first['grad_norm']:.3f}"
+        print(f"  {name:30} {rate:7.1f} tokens/s {mib:7.0f} MiB   {start}", flush=True)
+        return rate, mib
 
 
-def summarise(name, tokens, steps, mib):
-    rate = tokens / min(step["seconds"] for step in steps[1:])
-    first = f"first loss {steps[0]['loss']:.3f}, grad_norm {steps[0]['grad_norm']:.3f}"
-    print(f"  {name:30} {rate:7.1f} tokens/s {mib:7.0f} MiB   {first}", flush=True)
-    return rate, mib
+def race(args, work, data, rows, setting):
+    """Our rate and memory, and PEFT's."""
+    shared = [f"--{name}={getattr(args, name)}" for name in ("threads", "dtype")]
+    out = Path(tempfile.mkdtemp(dir=work))
+    flags = {"model": work / "model", "data": work / data, "out": out / "run", "steps": 100_000}
+    flags |= {"batch": len(rows), "device": "cpu"}
+    ours = ["ddtrain", *shared, *(f"--{name}={value}" for name, value in flags.items())]
+    peer = [sys.executable, __file__, *shared, "--task", work, data, setting]
+    heap = llamas.KEPT_HEAP if "tuned" in setting else ""
+    starts = {
+        f"PEFT, {setting}": lambda: Side(peer, out / "peer", out / "peer", GLIBC_TUNABLES=heap),
+        "ddtrain": lambda: Side(ours, out / "run/metrics.jsonl", out / "ours"),
+    }
+    sides = {}
+    with contextlib.ExitStack() as stack:
+        for name, start in starts.items():
+            sides[name] = side = start()
+            stack.callback(side.child.kill)
+            while not side.reached:
+                side.take_turn()
+        while min(side.timed_steps() for side in sides.values()) < args.steps:
+            for side in sides.values():
+                side.take_turn()
+        tokens = sum(len(row["labels"]) for row in rows)
+        return [side.summarise(name, tokens) for name, side in reversed(sides.items())]
 
 
 def compare(args, shape, work, data):
     rows = llamas.read_lines(work / data)
-    tokens = sum(len(row["labels"]) for row in rows)
-    shared = [f"--{name}={getattr(args, name)}" for name in ("threads", "dtype")]
-    out = work / f"out-{data}-{args.dtype}"
-    flags = {"model": work / "model", "data": work / data, "out": out, "steps": args.steps + 1}
-    flags |= {"batch": len(rows), "device": "cpu"}
-    mib = peak_mib(["ddtrain", *shared, *(f"--{k}={value}" for k, value in flags.items())], work)
-    ours = summarise("ddtrain", tokens, llamas.read_lines(out / "metrics.jsonl"), mib)
-    theirs = []
-    for setting in SETTINGS if args.settings == ["all"] else args.settings or ["tuned, compiled"]:
-        if len(rows) > 1 or "packed" not in setting:
-            task = [f"--steps={args.steps}", "--task", work, data, setting]
-            heap = llamas.KEPT_HEAP if "tuned" in setting else ""
-            mib = peak_mib([sys.executable, __file__, *shared, *task], work, GLIBC_TUNABLES=heap)
-            steps = llamas.read_lines(work / "stdout")
-            theirs.append(summarise(f"PEFT, {setting}", tokens, steps, mib))
-    rate, mib = max(theirs)
+    tokens = len(rows[0]["labels"])
+    settings = SETTINGS if args.settings == ["all"] else args.settings or ["tuned, compiled"]
+    settings = [each for each in settings if len(rows) > 1 or "packed" not in each]
+    races = [race(args, work, data, rows, setting) for setting in settings]
+    ours, (rate, mib) = min(races, key=lambda pair: pair[0][0] / pair[1][0])
     samples = llamas.SAMPLES_NAME if data == "short" else f"a document of {tokens:,} tokens"
     what = f"{shape} on {samples}, {args.dtype}, {args.threads} thread(s)"
     target = 2 if args.dtype == "bf16" else 1
@@ -138,7 +180,7 @@ def main():
     parser.add_argument("--shapes", nargs="+", choices=llamas.SHAPES, default=llamas.SHAPES)
     parser.add_argument("--dtype", choices=["bf16", "f32"], default="bf16")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--steps", type=int, default=2, help="after the warm-up")
+    parser.add_argument("--steps", type=int, default=2, help="at least, after the warm-up")
     parser.add_argument("--seq-len", type=int, nargs="+", help="of the long documents")
     parser.add_argument(
         "--workloads", nargs="+", choices=["long", "short"], default=["long", "short"]
