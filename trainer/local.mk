@@ -85,6 +85,7 @@ trainer_cpu_ddlora_cpu_la_SOURCES = \
 	trainer/cpu/cpu.h \
 	trainer/cpu/dit_rows.c trainer/cpu/dit_rows.h \
 	trainer/cpu/dot.c trainer/cpu/dot.h \
+	trainer/cpu/fetch.h \
 	trainer/cpu/gloo_comm.cc trainer/cpu/gloo_comm.h \
 	trainer/cpu/linear.c trainer/cpu/linear.h \
 	trainer/cpu/loss.c trainer/cpu/loss.h \

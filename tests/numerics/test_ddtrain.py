@@ -141,16 +141,17 @@ def under_ulimit(flag, mib, *command, status=0):
 
 
 def least_ulimit(flag, *command):
-    said = under_ulimit(flag, 300, *command, status=1)
-    return int(re.search(rf"ulimit {flag} allows 300 MiB, .* at least (\d+) MiB", said)[1])
+    said = under_ulimit(flag, 190, *command, status=1)
+    return int(re.search(rf"ulimit {flag} allows 190 MiB, .* at least (\d+) MiB", said)[1])
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize(("flag", "threads"), [("-v", 1), ("-v", 3), ("-d", 3)])
-def test_a_run_is_refused_at_once_under_a_ulimit_or_else_ends_well(flag, threads):
+def test_a_run_is_refused_at_once_under_a_ulimit_or_else_ends_well(flag, threads, dtype):
     """Samples of many lengths make oneDNN compile more and more, long after the start."""
     kit.write_model(Path("model"), hidden_size=128, intermediate_size=1024, num_hidden_layers=3)
     kit.write_samples(Path("data.jsonl"), 40, longest=600)
-    command = kit.command(batch=2, threads=threads, save_every=4)
+    command = kit.command(batch=2, threads=threads, save_every=4, dtype=dtype)
     least = least_ulimit(flag, *command)
     assert not Path("out/metrics.jsonl").exists()
     assert "2 of 3 layers recomputed" in under_ulimit(flag, least + 1, *command)

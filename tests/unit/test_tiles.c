@@ -9,6 +9,7 @@
 #include <omp.h>
 
 #include "base/arena.h"
+#include "trainer/cpu/dot.h"
 #include "trainer/cpu/pack.h"
 #include "trainer/cpu/tiles.h"
 
@@ -70,24 +71,35 @@ static void expect(struct operand c, const float *sums)
     arena_free(&arena);
 }
 
-/* Planned for any number of rows, so that some products take several blocks. */
-static struct cpu random_cpu(void)
+static void need_bf16(void)
 {
     if (matmul_bf16_support() == BF16_NONE)
         skip();
-    struct cpu cpu = {.threads = between(1, 4)};
-    omp_set_num_threads(cpu.threads);
-    struct workload workload = {.rows = between(1, 80)};
+}
+
+static struct cpu cpu_for(int threads, int rows)
+{
+    need_bf16();
+    struct cpu cpu = {.threads = threads};
+    omp_set_num_threads(threads);
+    struct workload workload = {.rows = rows};
     struct block block = {0};
-    tiles_lay_out(&cpu.tiles, &block, cpu.threads, &workload);
-    block.next = (uintptr_t)arena_array(&arena, block.next, 1);
-    tiles_lay_out(&cpu.tiles, &block, cpu.threads, &workload);
+    tiles_lay_out(&cpu.tiles, &block, threads, &workload);
+    uintptr_t room = (uintptr_t)arena_array(&arena, block.next + LINE_BYTES, 1);
+    block.next = (room | (LINE_BYTES - 1)) + 1;
+    tiles_lay_out(&cpu.tiles, &block, threads, &workload);
     return cpu;
 }
 
-static void try_sum(int rows, int columns, int count, int deepest)
+/* Planned for any number of rows, so that some products take several blocks. */
+static struct cpu random_cpu(void)
 {
-    struct cpu cpu = random_cpu();
+    int threads = between(1, 4);
+    return cpu_for(threads, between(1, 80));
+}
+
+static void try_sum(struct cpu cpu, int rows, int columns, int count, int deepest)
+{
     struct factors products[MAX_PRODUCTS];
     for (int p = 0; p < count; p++) {
         int depth = between(p ? 1 : deepest / 2, deepest);
@@ -106,15 +118,47 @@ static void sums_of_every_patch_shape_are_exact(void **state)
 {
     (void)state;
     for (int trial = 0; trial < 200; trial++)
-        try_sum(between(1, 40), between(1, 150), between(1, MAX_PRODUCTS), 40);
+        try_sum(random_cpu(), between(1, 40), between(1, 150), between(1, MAX_PRODUCTS), 40);
 }
 
 static void sums_that_wait_between_passes_are_exact(void **state)
 {
     (void)state;
     for (int trial = 0; trial < 8; trial++)
-        try_sum(between(2, 14), between(1, 140), between(1, 3), 6000);
-    try_sum(3, 1100, 1, 6000);
+        try_sum(random_cpu(), between(2, 14), between(1, 140), between(1, 3), 6000);
+    try_sum(random_cpu(), 3, 1100, 1, 6000);
+}
+
+/* With fewer threads running than pieces, their neighbours are sure to be behind. */
+static void each_tile_is_made_once_when_threads_help_each_other(void **state)
+{
+    (void)state;
+    for (int trial = 0; trial < 12; trial++) {
+        struct cpu cpu = cpu_for(between(2, 6), 400);
+        omp_set_num_threads(between(1, cpu.threads));
+        if (trial % 6)
+            try_sum(cpu, between(200, 400), between(1, 200), between(1, 2), 20);
+        else
+            try_sum(cpu, between(50, 80), between(260, 300), 1, 3400);
+    }
+}
+
+static void plain_products_of_whole_and_partial_strips_are_exact(void **state)
+{
+    (void)state;
+    need_bf16();
+    for (int trial = 0; trial < 100; trial++) {
+        int rows = between(1, 20), depth = between(1, 70), columns = 32 * between(1, 4);
+        struct factors of = {random_matrix(ELEMENT_BF16, rows, depth),
+                             random_matrix(ELEMENT_BF16, depth, columns)};
+        struct operand c = random_matrix(trial % 4 ? ELEMENT_F32 : ELEMENT_BF16, rows, columns);
+        struct operand right = packed(arena_array(&arena, 96 * 128, 2), depth, columns);
+        pack(of.b, right, 0);
+        enum matmul_mode mode = between(0, 1) ? MATMUL_ADD : MATMUL_SET;
+        float *sums = plain_sum(&of, 1, 1, c, mode);
+        dot_plain(of.a, right, c, mode);
+        expect(c, sums);
+    }
 }
 
 static void sums_over_rows_are_exact(void **state)
@@ -138,8 +182,7 @@ static void sums_over_rows_are_exact(void **state)
 static void onednn_reads_the_packed_layout(void **state)
 {
     (void)state;
-    if (matmul_bf16_support() == BF16_NONE)
-        skip();
+    need_bf16();
     struct error error;
     omp_set_num_threads(1);
     struct matmuls *matmuls = matmuls_create(1, &error);
@@ -162,6 +205,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sums_of_every_patch_shape_are_exact),
         cmocka_unit_test(sums_that_wait_between_passes_are_exact),
+        cmocka_unit_test(each_tile_is_made_once_when_threads_help_each_other),
+        cmocka_unit_test(plain_products_of_whole_and_partial_strips_are_exact),
         cmocka_unit_test(sums_over_rows_are_exact),
         cmocka_unit_test(onednn_reads_the_packed_layout),
     };

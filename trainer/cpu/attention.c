@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "trainer/cpu/dot.h"
+#include "trainer/cpu/fetch.h"
 #include "trainer/cpu/pack.h"
 #include "trainer/cpu/quick.h"
 #include "trainer/cpu/softmax.h"
@@ -21,7 +22,7 @@ struct scratch {
     float *dk, *dv;             /* the same */
     char *q, *d_out, *packs[4]; /* [queries, head_size] */
     float *across, *total;      /* the output or dq, as [head_size, queries] and transposed */
-    char *turned;               /* a tile of k or v, transposed */
+    char *turned;               /* k or v in tiles of [head_size, MAX_KEYS] */
     struct tile tile;
     size_t bytes;
 };
@@ -58,7 +59,6 @@ static struct scratch scratch_at(uintptr_t start, enum element_type type, int lo
         own.packs[i] = carve(&next, per_query, type);
     own.across = carve(&next, per_query, ELEMENT_F32);
     own.total = carve(&next, per_query, ELEMENT_F32);
-    own.turned = carve(&next, per_query, type);
     own.tile.scores = carve(&next, TILE_SCORES, ELEMENT_F32);
     own.tile.slopes = carve(&next, TILE_SCORES, ELEMENT_F32);
     own.tile.left_shares = carve(&next, TILE_SCORES, type);
@@ -66,6 +66,7 @@ static struct scratch scratch_at(uintptr_t start, enum element_type type, int lo
     own.tile.right = carve(&next, TILE_SCORES, type);
     own.k = carve(&next, per_key, type);
     own.v = carve(&next, per_key, type);
+    own.turned = carve(&next, (size_t)round_up(longest, MAX_KEYS) * size, type);
     own.dk = carve(&next, per_key, ELEMENT_F32);
     own.dv = carve(&next, per_key, ELEMENT_F32);
     own.bytes = next - start;
@@ -122,11 +123,8 @@ typedef void *locate_fn(const struct task *task, struct matrix matrix, int numbe
 ELEMENT void *fetching_ahead(const struct task *task, locate_fn *at, struct matrix matrix,
                              int number, int count)
 {
-    if (number + ROWS_AHEAD < count) {
-        const char *later = at(task, matrix, number + ROWS_AHEAD);
-        for (size_t byte = 0; byte < task->size * element_bytes(task->type); byte += LINE_BYTES)
-            __builtin_prefetch(later + byte);
-    }
+    if (number + ROWS_AHEAD < count)
+        fetch_bytes(at(task, matrix, number + ROWS_AHEAD), task->size * element_bytes(task->type));
     return at(task, matrix, number);
 }
 
@@ -241,7 +239,7 @@ static struct operand as_right(struct operand plain, void *room)
 static void multiply(const struct task *task, struct operand left, struct operand right,
                      struct operand c, enum matmul_mode mode)
 {
-    if (task->cpu->packs)
+    if (task->cpu->uses_dot)
         dot_plain(left, right, c, mode);
     else
         matmul(task->cpu->matmuls, left, right, c, mode);
@@ -262,13 +260,27 @@ VECTORISED static void find_scores(const struct task *task, struct operand q_rig
     }
 }
 
-/* across += (a tile of `all`)^T right */
-static void add_across(const struct task *task, const void *all, int first)
+static struct operand turned_tile(const struct task *task, int first, int keys)
+{
+    char *data = task->scratch.turned + (size_t)first * task->size * element_bytes(task->type);
+    return operand_columns(dense(data, task->type, task->size, MAX_KEYS), 0, keys);
+}
+
+static void turn_keys(const struct task *task, const void *all)
+{
+    for (int first = 0; first < task->keys; first += MAX_KEYS) {
+        int keys = smaller(MAX_KEYS, round_up(task->keys - first, KEY_UNIT));
+        transpose(operand_rows(dense(all, task->type, 0, task->size), first, keys),
+                  turned_tile(task, first, keys));
+    }
+}
+
+/* across += turned right */
+static void add_across(const struct task *task, int first)
 {
     const struct scratch *own = &task->scratch;
-    transpose(key_tile(task, all, task->type, first), own->turned);
-    multiply(task, dense(own->turned, task->type, task->size, own->tile.keys),
-             tile_right(&own->tile), dense(own->across, ELEMENT_F32, task->size, task->padded),
+    multiply(task, turned_tile(task, first, own->tile.keys), tile_right(&own->tile),
+             dense(own->across, ELEMENT_F32, task->size, task->padded),
              first ? MATMUL_ADD : MATMUL_SET);
 }
 
@@ -285,7 +297,8 @@ ELEMENT void scale_across(const struct task *task, const float *factors)
 ELEMENT void write_across(const struct task *task, float factor, struct matrix to)
 {
     const struct scratch *own = &task->scratch;
-    transpose(dense(own->across, ELEMENT_F32, task->size, task->padded), own->total);
+    transpose(dense(own->across, ELEMENT_F32, task->size, task->padded),
+              dense(own->total, ELEMENT_F32, task->padded, task->size));
     BY_TYPE(copy_out, task->type, task, own->total, factor, query_at, to, task->real, 0);
 }
 
@@ -307,7 +320,7 @@ VECTORISED static void forward_block(struct task *task)
         softmax_forward(&own->tile, top, sum, factors);
         if (first)
             scale_across(task, factors);
-        add_across(task, own->v, first);
+        add_across(task, first);
     }
 #pragma omp simd
     for (int i = 0; i < task->padded; i++)
@@ -329,6 +342,7 @@ void cpu_attention_forward(struct device *device, const struct attention *attent
         for (int number = 0; number < tasks; number++) {
             struct task task;
             task_start(&task, cpu_of(device), attention, number, parts);
+            turn_keys(&task, task.scratch.v);
             while (next_block(&task))
                 forward_block(&task);
         }
@@ -371,7 +385,7 @@ VECTORISED static void backward_block(struct task *task, struct matrix d_out, st
                  key_tile(task, own->dv, ELEMENT_F32, first), MATMUL_ADD);
         multiply(task, per_score(task, tile->left_slopes, type), q,
                  key_tile(task, own->dk, ELEMENT_F32, first), MATMUL_ADD);
-        add_across(task, own->k, first);
+        add_across(task, first);
     }
     write_across(task, 1 / sqrtf(task->size), dq);
 }
@@ -381,6 +395,7 @@ static void backward_task(struct task *task, struct matrix d_out, struct matrix 
     size_t bytes = (size_t)round_up(task->keys, KEY_UNIT) * task->size * sizeof(float);
     memset(task->scratch.dk, 0, bytes);
     memset(task->scratch.dv, 0, bytes);
+    turn_keys(task, task->scratch.k);
     while (next_block(task))
         backward_block(task, d_out, dq);
 }

@@ -29,8 +29,8 @@ static struct device *open_device(const struct device_request *request, struct e
     }
     struct cpu *cpu = xcalloc(1, sizeof *cpu);
     bool bf16 = request->precision == PRECISION_BF16 && matmul_bf16_support() != BF16_NONE;
-    /* For a few threads, a third more rows would gain 3%, and take a third more activations. */
-    int rows = smaller(larger(128 * request->threads, 360), 4096);
+    /* For a few threads, more rows gain little, and take that much more for activations. */
+    int rows = smaller(larger(128 * request->threads, 320), 4096);
     cpu->device = (struct device){.ops = &ddlora_backend,
                                   .type = bf16 ? ELEMENT_BF16 : ELEMENT_F32,
                                   .free_bytes = host_free_bytes("") / request->local_ranks,
@@ -42,7 +42,7 @@ static struct device *open_device(const struct device_request *request, struct e
              request->precision == PRECISION_BF16 && !bf16 ? ", no bf16 instructions" : "");
     cpu->threads = request->threads;
     cpu->local_ranks = request->local_ranks;
-    cpu->packs = bf16 && matmul_bf16_support() == BF16_VECTORS;
+    cpu->uses_dot = bf16 && matmul_bf16_support() == BF16_VECTORS;
     omp_set_dynamic(0);
     omp_set_num_threads(cpu->threads);
     cpu->matmuls = matmuls_create(cpu->threads, error);
@@ -73,7 +73,7 @@ static size_t lay_out_workspace(struct cpu *cpu, const struct workload *workload
     size_t most_adapted = 2 * (size_t)workload->low_rank * workload->widest;
     if (cpu->device.type == ELEMENT_BF16)
         cpu->adapter = block_array(&block, most_adapted, sizeof *cpu->adapter);
-    if (cpu->packs)
+    if (cpu->uses_dot)
         tiles_lay_out(&cpu->tiles, &block, cpu->threads, workload);
     return more(block.next - (uintptr_t)cpu->workspace, cpu_attention_workspace(cpu, workload));
 }
@@ -93,6 +93,15 @@ static int reserve(struct device *device, const struct workload *workload, struc
     cpu->workspace = host_allocate(device, lay_out_workspace(cpu, workload), error);
     lay_out_workspace(cpu, workload);
     return cpu->workspace ? 0 : -1;
+}
+
+/* oneDNN maps 256 KiB for each kernel that it compiles, until its cache is full. The most that has
+ * been seen is 770 MiB. Beside dot.h it gets single rows only, which are all of one shape. */
+static size_t code_bytes(struct device *device, double shapes)
+{
+    enum { LEAST_MIB = 128, MIB_PER_SHAPE = 64, MOST_MIB = 1024 };
+    double compiled = cpu_of(device)->uses_dot ? 1 : shapes;
+    return (size_t)fmin(LEAST_MIB + MIB_PER_SHAPE * compiled, MOST_MIB) << 20;
 }
 
 /* The optimizer has one version for all processors and thread counts, since ranks on unlike
@@ -129,6 +138,7 @@ const struct backend ddlora_backend = {
     .download = download,
     .workspace_bytes = workspace_bytes,
     .reserve = reserve,
+    .code_bytes = code_bytes,
     .linear_needs = cpu_linear_needs,
     .linear_create = cpu_linear_create,
     .linear_destroy = cpu_linear_destroy,

@@ -33,7 +33,7 @@ struct tiles {
 struct cpu {
     struct device device;
     int threads, local_ranks;
-    bool packs; /* whether products run on dot.h's kernels, and not on oneDNN's */
+    bool uses_dot; /* whether products run on dot.h's kernels, and not on oneDNN's */
     struct matmuls *matmuls;
     char *workspace;   /* an op may use its start, and the next two lie further on */
     uint16_t *adapter; /* room for one linear's */

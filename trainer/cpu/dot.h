@@ -3,6 +3,7 @@
  * code compiled for each shape. */
 #pragma once
 
+#include "trainer/cpu/fetch.h"
 #include "trainer/cpu/matmul.h"
 
 enum { DOT_ROW_UNIT = 6 };
@@ -17,13 +18,10 @@ struct dot {
     float factor;
     struct operand c;
     enum matmul_mode mode;
+    struct fetch *fetch; /* optional: goes on meanwhile */
 };
 
 void dot_run(const struct dot *dot);
 
-static inline void dot_plain(struct operand left, struct operand right, struct operand c,
-                             enum matmul_mode mode)
-{
-    dot_run(&(struct dot){
-        .left = &left, .pieces = 1, .right = right, .factor = 1, .c = c, .mode = mode});
-}
+/* c = left right, or c += that, for operands that are in the cache. */
+void dot_plain(struct operand left, struct operand right, struct operand c, enum matmul_mode mode);

@@ -167,11 +167,16 @@ static struct matrix scratch_like(struct device *device, struct matrix model)
     return (struct matrix){cpu_of(device)->workspace, model.rows, model.columns, model.columns};
 }
 
+static bool drops(const struct linear_spec *spec, const uint64_t *row_keys)
+{
+    return row_keys && spec->dropout > 0;
+}
+
 /* One that drops nothing has no keys. */
 static struct mask mask_of(const struct linear_spec *spec, int part, const uint64_t *row_keys)
 {
-    bool drops = spec->dropout > 0 && spec->parts[part].adapted;
-    return (struct mask){drops ? row_keys : NULL, spec->parts[part].adapter_id, spec->dropout};
+    bool masked = drops(spec, row_keys) && spec->parts[part].adapted;
+    return (struct mask){masked ? row_keys : NULL, spec->parts[part].adapter_id, spec->dropout};
 }
 
 static struct operand dropped(struct device *device, struct mask mask, struct matrix x)
@@ -210,12 +215,26 @@ static struct term backward_term(const struct device *device, const struct linea
     return term;
 }
 
+/* Without dropout all the adapters see the same input. */
+static void find_lows(struct device *device, const struct linear_spec *spec, const void *adapter,
+                      struct matrix x, struct matrix low)
+{
+    int count = linear_low_columns(spec);
+    struct term all = {.a = operand_of(device, x),
+                       .in = transposed(adapter_at(device, adapter, 0, count, spec->inputs)),
+                       .low = columns(device, low, 0, count),
+                       .scale = spec->scale};
+    product_low(cpu_of(device), &all);
+}
+
 void cpu_linear_forward(struct device *device, struct linear *linear, struct matrix x,
                         const uint64_t *row_keys, struct matrix low, struct matrix y)
 {
     const struct linear_spec *spec = &linear->spec;
     const void *adapter = adapter_of(device, spec);
     struct operand biases = dense(linear->biases, device->type, 1, y.columns);
+    if (linear_low_columns(spec) && !drops(spec, row_keys))
+        find_lows(device, spec, adapter, x, low);
     for (int p = 0; p < spec->part_count; p++) {
         int first = linear_place(spec, p).output, count = spec->parts[p].outputs;
         struct term term = forward_term(device, linear, adapter, p, operand_of(device, x), low);
@@ -224,8 +243,8 @@ void cpu_linear_forward(struct device *device, struct linear *linear, struct mat
             struct term masked =
                 forward_term(device, linear, adapter, p, dropped(device, mask, x), low);
             product_low(cpu_of(device), &masked);
-            term.in.data = NULL;
         }
+        term.in.data = NULL;
         if (bias_count(spec))
             term.bias = operand_columns(biases, first, count);
         product_sum(cpu_of(device), &term, 1, columns(device, y, first, count), MATMUL_SET);
@@ -293,7 +312,7 @@ void cpu_linear_backward_a(struct device *device, struct linear *linear, struct 
                            const uint64_t *row_keys, struct matrix d_low)
 {
     const struct linear_spec *spec = &linear->spec;
-    if (!row_keys || spec->dropout == 0) { /* all the adapters see the same input */
+    if (!drops(spec, row_keys)) {
         add_a_gradient(device, operand_of(device, d_low), operand_of(device, x), spec->gradients);
         return;
     }

@@ -13,6 +13,8 @@
 #include "trainer/ops/block.h"
 
 enum { CHUNK_WORDS = 2048 };
+/* Sums that run side by side. GCC would give a reduction of its own only half a vector. */
+enum { LANES = 128 };
 
 /* One row's softmax so far. A word's weight is e^(logit - top). */
 struct softmax {
@@ -32,20 +34,32 @@ static struct softmax *start_softmaxes(int rows)
 ELEMENT float weigh(enum element_type type, struct softmax *softmax, void *logits, int count,
                     int target)
 {
-    float top = softmax->top, sum = 0;
+    float top = softmax->top, sum = 0, tops[LANES], sums[LANES] = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        tops[lane] = top;
+    for (int first = 0; first < count; first += LANES)
+#pragma omp simd
+        for (int lane = 0; lane < smaller(LANES, count - first); lane++)
+            tops[lane] = higher(element_get(logits, type, first + lane), tops[lane]);
 #pragma omp simd reduction(max : top)
-    for (int i = 0; i < count; i++)
-        top = element_get(logits, type, i) > top ? element_get(logits, type, i) : top;
+    for (int lane = 0; lane < LANES; lane++)
+        top = higher(tops[lane], top);
     if (target >= 0 && target < count) {
         softmax->target_logit = element_get(logits, type, target);
         element_set(logits, type, target, -1e30f);
     }
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < count; i++) {
-        float weight = quick_exp2(type, (element_get(logits, type, i) - top) * LOG2_E);
-        computed_set(logits, type, i, weight);
-        sum += weight;
+    for (int first = 0; first < count; first += LANES) {
+#pragma omp simd
+        for (int lane = 0; lane < smaller(LANES, count - first); lane++) {
+            float logit = element_get(logits, type, first + lane);
+            float weight = quick_exp2(type, (logit - top) * LOG2_E);
+            computed_set(logits, type, first + lane, weight);
+            sums[lane] += weight;
+        }
     }
+#pragma omp simd reduction(+ : sum)
+    for (int lane = 0; lane < LANES; lane++)
+        sum += sums[lane];
     float fade = expf(softmax->top - top);
     softmax->others = softmax->others * fade + sum;
     softmax->top = top;

@@ -72,7 +72,7 @@ static void sum_by_tiles(struct cpu *cpu, const struct term *terms, int count, s
 
 static bool by_tiles(const struct cpu *cpu, struct operand c)
 {
-    return cpu->packs && c.rows > 1;
+    return cpu->uses_dot && c.rows > 1;
 }
 
 void product_low(struct cpu *cpu, const struct term *term)
@@ -100,7 +100,7 @@ void product_sum(struct cpu *cpu, const struct term *terms, int count, struct op
 void product_over_rows(struct cpu *cpu, struct operand low, struct operand wide, struct operand c,
                        enum matmul_mode mode)
 {
-    if (cpu->packs)
+    if (cpu->uses_dot)
         tiles_over_rows(cpu, low, wide, c, mode);
     else
         product(cpu, transposed(low), wide, c, mode);
@@ -110,5 +110,5 @@ size_t product_hidden_bytes(const struct cpu *cpu, int rows, int columns)
 {
     size_t panel = (size_t)rows * smaller(columns, PANEL_COLUMNS * cpu->threads) * sizeof(float);
     /* It keeps code and packed operands for each thread; little, where it gets only single rows. */
-    return cpu->packs ? (size_t)cpu->threads << 20 : panel + ((size_t)cpu->threads << 23);
+    return cpu->uses_dot ? (size_t)cpu->threads << 20 : panel + ((size_t)cpu->threads << 23);
 }

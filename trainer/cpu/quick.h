@@ -5,6 +5,11 @@
 
 #define LOG2_E 1.44269504f
 
+ELEMENT float higher(float a, float b)
+{
+    return a > b ? a : b;
+}
+
 /* 2^x for x up to 127; exactly 0 far enough down. For bf16 it is good to 1 part in 10^4. */
 ELEMENT float quick_exp2(enum element_type type, float x)
 {

@@ -1,5 +1,6 @@
 #include "trainer/cpu/rows.h"
 
+#include "trainer/cpu/fetch.h"
 #include "trainer/cpu/quick.h"
 
 ELEMENT void convert(enum element_type from_type, enum element_type to_type, const void *from,
@@ -62,6 +63,13 @@ void cpu_gather(struct device *device, struct matrix from, const int32_t *picks,
     }
 }
 
+/* Rows are too short for the processor to see the next one coming. */
+ELEMENT void fetch_row(const struct device *device, struct matrix of, int row)
+{
+    if (of.data && row < of.rows)
+        fetch_bytes(row_at(device, of, row), of.columns * element_bytes(device->type));
+}
+
 ELEMENT void norm_forward(enum element_type type, int count, const void *x, const void *branch,
                           const float *weight, float epsilon, void *sum, void *y)
 {
@@ -92,10 +100,15 @@ void cpu_norm_forward(struct device *device, struct matrix x, struct matrix bran
                       const float *weight, float epsilon, struct matrix sum, struct matrix y)
 {
 #pragma omp parallel for if (worth_threads(x))
-    for (int row = 0; row < x.rows; row++)
+    for (int row = 0; row < x.rows; row++) {
+        fetch_row(device, x, row + 1);
+        fetch_row(device, branch, row + 1);
+        fetch_row(device, sum, row + 1);
+        fetch_row(device, y, row + 1);
         norm_forward_row(device->type, x.columns, row_at(device, x, row),
                          branch.data ? row_at(device, branch, row) : NULL, weight, epsilon,
                          branch.data ? row_at(device, sum, row) : NULL, row_at(device, y, row));
+    }
 }
 
 ELEMENT void norm_backward(enum element_type type, int count, const void *sum, const float *weight,
@@ -129,9 +142,13 @@ void cpu_norm_backward(struct device *device, struct matrix sum, const float *we
                        struct matrix dy, struct matrix d_sum)
 {
 #pragma omp parallel for if (worth_threads(sum))
-    for (int row = 0; row < sum.rows; row++)
+    for (int row = 0; row < sum.rows; row++) {
+        fetch_row(device, sum, row + 1);
+        fetch_row(device, dy, row + 1);
+        fetch_row(device, d_sum, row + 1);
         norm_backward_row(device->type, sum.columns, row_at(device, sum, row), weight, epsilon,
                           row_at(device, dy, row), row_at(device, d_sum, row));
+    }
 }
 
 /* The bodies of simd loops are functions where they need a struct or an address, since GCC would
@@ -168,9 +185,13 @@ void cpu_rope(struct device *device, struct matrix heads, int head_size, const i
               const float *table, bool inverse)
 {
 #pragma omp parallel for if (worth_threads(heads))
-    for (int row = 0; row < heads.rows; row++)
+    for (int row = 0; row < heads.rows; row++) {
+        fetch_row(device, heads, row + 1);
+        if (row + 1 < heads.rows)
+            fetch_bytes(table + (size_t)positions[row + 1] * head_size, head_size * sizeof *table);
         rope_row(device->type, row_at(device, heads, row), heads.columns, head_size / 2,
                  table + (size_t)positions[row] * head_size, inverse ? -1 : 1);
+    }
 }
 
 /* One row of SwiGLU's matrices, with the distances in bytes to their next rows. */

@@ -26,11 +26,6 @@ ELEMENT void set_right(enum element_type type, void *right, int step, int lane, 
     }
 }
 
-ELEMENT float higher(float a, float b)
-{
-    return a > b ? a : b;
-}
-
 ELEMENT void forward_strip(enum element_type type, const struct tile *tile, int query,
                            float *restrict tops, float *restrict sums, float *restrict fades)
 {

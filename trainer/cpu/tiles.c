@@ -1,14 +1,21 @@
-/* A product is made in passes, one for each slice of the depth. Each thread packs a panel of the
- * weights at a time, which stays in its second-level cache, and runs its rows past it. Packed
- * weights are never shared: that is slow between dies. */
+/* A product is made in passes, one for each slice of the depth. Each thread has a piece of the
+ * result. It packs a panel of the weights at a time, which stays in its second-level cache, and
+ * runs its rows past it, a tile at a time. Cores seldom keep the same pace, so one that is done
+ * takes tiles from its neighbours. Packed weights are never shared: that is slow between dies. */
 #include "trainer/cpu/tiles.h"
 
 #include <omp.h>
+#include <stdatomic.h>
 
 #include "trainer/cpu/dot.h"
 #include "trainer/cpu/pack.h"
 
-enum { PANEL_ELEMENTS = 176 << 10, COLUMN_UNIT = 32 };
+enum { PANEL_ELEMENTS = 192 << 10, COLUMN_UNIT = 32 };
+enum { TILE_ROWS = 4 * DOT_ROW_UNIT, NEIGHBOURS = 3 };
+/* A helper must pack the panel too, which takes as long as two tiles. */
+enum { TILES_WORTH_HELP = 3 };
+/* A panel's last tiles fetch the next one's weights. Any sooner, they would not stay cached. */
+enum { FETCHING_TILES = 14 };
 /* A pass has room for adapters beside its slice. */
 enum { MAX_SLICE = 2560, MAX_DEPTH = MAX_SLICE + 256 };
 _Static_assert(MAX_DEPTH *STRIP_COLUMNS <= PANEL_ELEMENTS, "a panel holds at least one strip");
@@ -32,7 +39,8 @@ struct pass {
 };
 
 struct scratch {
-    uint16_t panel[PANEL_ELEMENTS];
+    atomic_int taken; /* tiles of the piece that has this thread's number */
+    _Alignas(LINE_BYTES) uint16_t panel[PANEL_ELEMENTS];
     uint16_t low[RUN_RANK * RUN_ROWS];
 };
 
@@ -45,9 +53,14 @@ void tiles_lay_out(struct tiles *tiles, struct block *block, int threads,
     tiles->waiting = block_array(block, (size_t)tiles->rows * WAITING_COLUMNS, sizeof(float));
 }
 
+static struct scratch *scratch_of(const struct cpu *cpu, int thread)
+{
+    return (struct scratch *)cpu->tiles.own + thread;
+}
+
 static struct scratch *own_scratch(const struct cpu *cpu)
 {
-    return (struct scratch *)cpu->tiles.own + omp_get_thread_num();
+    return scratch_of(cpu, omp_get_thread_num());
 }
 
 /* The size of equal pieces of at most `limit`, a multiple of the unit as the limit is. */
@@ -78,12 +91,13 @@ static struct operand fill_panel(const struct pass *pass, struct span columns)
     return panel;
 }
 
-static void multiply_panel(const struct pass *pass, struct span rows, struct span columns)
+static void multiply_tile(const struct pass *pass, struct span rows, struct span columns,
+                          struct operand panel, struct fetch *fetch)
 {
     struct operand left[MAX_PRODUCTS];
     for (int s = 0; s < pass->count; s++)
         left[s] = operand_rows(pass->slices[s].a, rows.first, rows.count);
-    struct dot dot = {.left = left, .pieces = pass->count, .right = fill_panel(pass, columns)};
+    struct dot dot = {.left = left, .pieces = pass->count, .right = panel, .fetch = fetch};
     struct operand waiting = dense(pass->cpu->tiles.waiting, ELEMENT_F32, 0, pass->c.columns);
     if (!pass->is_first)
         dot.earlier = within(waiting, rows, columns);
@@ -93,21 +107,62 @@ static void multiply_panel(const struct pass *pass, struct span rows, struct spa
     dot_run(&dot);
 }
 
-static void multiply_piece(const struct pass *pass, int down, int across)
+/* One of the parts of `size`. Past the last, its count is 0 or less. */
+static struct span part_of(struct span whole, int size, int number)
 {
-    struct span rows = piece(pass->c.rows, DOT_ROW_UNIT, down, pass->down);
-    struct span columns = piece(pass->c.columns, COLUMN_UNIT, across, pass->across);
+    return (struct span){whole.first + number * size, smaller(size, whole.count - number * size)};
+}
+
+/* `room` is for as many operands as the pass has slices. */
+static struct fetch fetch_of(const struct pass *pass, struct span columns, struct operand *room)
+{
+    if (columns.count <= 0)
+        return (struct fetch){0};
+    for (int s = 0; s < pass->count; s++)
+        room[s] = operand_columns(pass->slices[s].b, columns.first, columns.count);
+    return (struct fetch){.waiting = room, .count = pass->count};
+}
+
+static int panel_columns(const struct pass *pass)
+{
     int strip = larger(round_up(pass->depth, STRIP_ROW_UNIT), STRIP_ROW_UNIT) * STRIP_COLUMNS;
-    int width = PANEL_ELEMENTS / strip * STRIP_COLUMNS, end = columns.first + columns.count;
-    for (int first = columns.first; rows.count && first < end; first += width)
-        multiply_panel(pass, rows, (struct span){first, smaller(width, end - first)});
+    return PANEL_ELEMENTS / strip * STRIP_COLUMNS;
+}
+
+/* Works on a piece until its tiles are gone, if it still has at least `least`. */
+static void take_tiles(const struct pass *pass, int number, int least)
+{
+    struct span rows = piece(pass->c.rows, DOT_ROW_UNIT, number / pass->across, pass->down);
+    struct span columns = piece(pass->c.columns, COLUMN_UNIT, number % pass->across, pass->across);
+    int width = panel_columns(pass), down = pieces_of(rows.count, TILE_ROWS);
+    int tiles = down * pieces_of(columns.count, width);
+    atomic_int *taken = &scratch_of(pass->cpu, number)->taken;
+    if (tiles - *taken < least)
+        return;
+    struct operand panel = {0}, coming[MAX_PRODUCTS];
+    struct fetch fetch = {0};
+    for (int tile, held = -1; (tile = (*taken)++) < tiles; held = tile / down) {
+        struct span these = part_of(columns, width, tile / down);
+        if (tile / down != held) {
+            panel = fill_panel(pass, these);
+            fetch = fetch_of(pass, part_of(columns, width, tile / down + 1), coming);
+        }
+        multiply_tile(pass, part_of(rows, TILE_ROWS, tile % down), these, panel,
+                      down - tile % down <= FETCHING_TILES ? &fetch : NULL);
+    }
 }
 
 static void run_pass(const struct pass *pass)
 {
+    int pieces = pass->down * pass->across;
+    for (int number = 0; number < pieces; number++)
+        atomic_init(&scratch_of(pass->cpu, number)->taken, 0);
 #pragma omp parallel for schedule(static)
-    for (int number = 0; number < pass->down * pass->across; number++)
-        multiply_piece(pass, number / pass->across, number % pass->across);
+    for (int number = 0; number < pieces; number++) {
+        take_tiles(pass, number, 1);
+        for (int next = 1; next <= smaller(NEIGHBOURS, pieces - 1); next++)
+            take_tiles(pass, (number + next) % pieces, TILES_WORTH_HELP);
+    }
 }
 
 /* Such that the threads finish soonest. By trial, packing a column costs as much as 128 rows of it
@@ -181,8 +236,8 @@ static void sum_runs(struct cpu *cpu, struct operand low, struct operand wide, s
         int count = smaller(RUN_ROWS, low.rows - first);
         struct operand right = packed(own->panel, count, wide.columns);
         pack(operand_rows(wide, first, count), right, 0);
-        transpose(operand_rows(low, first, count), own->low);
         struct operand left = dense(own->low, ELEMENT_BF16, low.columns, count);
+        transpose(operand_rows(low, first, count), left);
         dot_plain(left, right, c, first ? MATMUL_ADD : mode);
     }
 }

@@ -5,9 +5,6 @@
 #include "trainer/ops/ulimits.h"
 
 enum { MIN_LOGIT_ROWS = 64 };
-/* oneDNN maps 256 KiB for each kernel that it compiles, until its cache is full. The most that has
- * been seen is 770 MiB. */
-enum { LEAST_CODE_MIB = 128, CODE_MIB_PER_SHAPE = 64, MOST_CODE_MIB = 1024 };
 
 /* The addresses that loading takes for the weights, less the memory that is planned for them. */
 static int64_t weights_surplus(const struct adapter *adapter)
@@ -26,11 +23,12 @@ static int64_t weights_surplus(const struct adapter *adapter)
 
 struct plan_ulimit plan_find_ulimit(const struct adapter *adapter, int threads, double shapes)
 {
+    struct device *device = adapter->device;
     struct ulimit limit = ulimit_tightest();
-    if (!limit.name || !device_is_cpu(adapter->device))
+    if (!limit.name || !device_is_cpu(device))
         return (struct plan_ulimit){0};
-    size_t code_mib = (size_t)fmin(LEAST_CODE_MIB + CODE_MIB_PER_SHAPE * shapes, MOST_CODE_MIB);
-    size_t bytes = limit.used_bytes + ulimit_thread_bytes(threads) + (code_mib << 20);
+    size_t bytes = limit.used_bytes + ulimit_thread_bytes(threads) +
+                   (device->ops->code_bytes ? device->ops->code_bytes(device, shapes) : 0);
     return (struct plan_ulimit){limit.name, limit.bytes, (int64_t)bytes + weights_surplus(adapter)};
 }
 

@@ -15,7 +15,7 @@ extern "C" {
 #include "base/error.h"
 
 /* Raised with every change to this table or the comm table, once a release has shipped them. */
-#define BACKEND_VERSION 4
+#define BACKEND_VERSION 5
 
 /* FP8 is for the frozen products alone; its activations are bf16. */
 enum precision { PRECISION_F32, PRECISION_BF16, PRECISION_FP8 };
@@ -170,6 +170,9 @@ struct backend {
      * again for a new workload, so that no op runs out of memory later. */
     size_t (*workspace_bytes)(struct device *device, const struct workload *workload);
     int (*reserve)(struct device *device, const struct workload *workload, struct error *error);
+    /* Optional: the addresses that it may take for code which it compiles as it goes, over so many
+     * micro-batches of different shapes. */
+    size_t (*code_bytes)(struct device *device, double shapes);
 
     /* Reads no weight, and neither `values` nor `gradients`. */
     struct linear_needs (*linear_needs)(struct device *device, const struct linear_spec *spec);
