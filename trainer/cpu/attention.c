@@ -22,7 +22,7 @@ struct scratch {
     float *dk, *dv;             /* the same */
     char *q, *d_out, *packs[4]; /* [queries, head_size] */
     float *across, *total;      /* the output or dq, as [head_size, queries] and transposed */
-    char *turned;               /* k or v in tiles of [head_size, MAX_KEYS] */
+    char *turned;               /* k or v, with each tile transposed */
     struct tile tile;
     size_t bytes;
 };
@@ -35,6 +35,7 @@ struct task {
     enum element_type type;
     int size, group, kv_head;
     int first_row, queries, first_key, keys, shared_keys;
+    int turned_keys;
     int part, parts, turns;  /* in each turn it takes one of `parts` blocks */
     int block_queries;       /* of a whole block */
     int block, real, padded; /* the block's first query, and how many it has */
@@ -66,7 +67,7 @@ static struct scratch scratch_at(uintptr_t start, enum element_type type, int lo
     own.tile.right = carve(&next, TILE_SCORES, type);
     own.k = carve(&next, per_key, type);
     own.v = carve(&next, per_key, type);
-    own.turned = carve(&next, (size_t)round_up(longest, MAX_KEYS) * size, type);
+    own.turned = carve(&next, per_key, type);
     own.dk = carve(&next, per_key, ELEMENT_F32);
     own.dv = carve(&next, per_key, ELEMENT_F32);
     own.bytes = next - start;
@@ -260,26 +261,18 @@ VECTORISED static void find_scores(const struct task *task, struct operand q_rig
     }
 }
 
-static struct operand turned_tile(const struct task *task, int first, int keys)
-{
-    char *data = task->scratch.turned + (size_t)first * task->size * element_bytes(task->type);
-    return operand_columns(dense(data, task->type, task->size, MAX_KEYS), 0, keys);
-}
-
-static void turn_keys(const struct task *task, const void *all)
-{
-    for (int first = 0; first < task->keys; first += MAX_KEYS) {
-        int keys = smaller(MAX_KEYS, round_up(task->keys - first, KEY_UNIT));
-        transpose(operand_rows(dense(all, task->type, 0, task->size), first, keys),
-                  turned_tile(task, first, keys));
-    }
-}
-
-/* across += turned right */
-static void add_across(const struct task *task, int first)
+/* across += (a tile of `all`)^T right. Each block sees at least the keys that the last one did, so
+ * only a tile that has grown is turned again. */
+static void add_across(struct task *task, const char *all, int first)
 {
     const struct scratch *own = &task->scratch;
-    multiply(task, turned_tile(task, first, own->tile.keys), tile_right(&own->tile),
+    void *room = operand_at(key_tile(task, own->turned, task->type, first), 0, 0);
+    struct operand turned = dense(room, task->type, task->size, own->tile.keys);
+    if (first + own->tile.keys > task->turned_keys) {
+        transpose(key_tile(task, all, task->type, first), turned);
+        task->turned_keys = first + own->tile.keys;
+    }
+    multiply(task, turned, tile_right(&own->tile),
              dense(own->across, ELEMENT_F32, task->size, task->padded),
              first ? MATMUL_ADD : MATMUL_SET);
 }
@@ -320,7 +313,7 @@ VECTORISED static void forward_block(struct task *task)
         softmax_forward(&own->tile, top, sum, factors);
         if (first)
             scale_across(task, factors);
-        add_across(task, first);
+        add_across(task, own->v, first);
     }
 #pragma omp simd
     for (int i = 0; i < task->padded; i++)
@@ -342,7 +335,6 @@ void cpu_attention_forward(struct device *device, const struct attention *attent
         for (int number = 0; number < tasks; number++) {
             struct task task;
             task_start(&task, cpu_of(device), attention, number, parts);
-            turn_keys(&task, task.scratch.v);
             while (next_block(&task))
                 forward_block(&task);
         }
@@ -385,7 +377,7 @@ VECTORISED static void backward_block(struct task *task, struct matrix d_out, st
                  key_tile(task, own->dv, ELEMENT_F32, first), MATMUL_ADD);
         multiply(task, per_score(task, tile->left_slopes, type), q,
                  key_tile(task, own->dk, ELEMENT_F32, first), MATMUL_ADD);
-        add_across(task, first);
+        add_across(task, own->k, first);
     }
     write_across(task, 1 / sqrtf(task->size), dq);
 }
@@ -395,7 +387,6 @@ static void backward_task(struct task *task, struct matrix d_out, struct matrix 
     size_t bytes = (size_t)round_up(task->keys, KEY_UNIT) * task->size * sizeof(float);
     memset(task->scratch.dk, 0, bytes);
     memset(task->scratch.dv, 0, bytes);
-    turn_keys(task, task->scratch.k);
     while (next_block(task))
         backward_block(task, d_out, dq);
 }
