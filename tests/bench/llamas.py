@@ -15,7 +15,6 @@ from pathlib import Path
 
 SAMPLES = os.environ.get("DD_BENCH_SAMPLES")
 SAMPLES_NAME = "real short samples" if SAMPLES else "generated short samples"
-SAMPLE_COUNT = 8
 SIZES = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 SIZES += ["num_key_value_heads", "vocab_size"]
 # The first is the real model. The others have random weights, and its tokenizer.
@@ -28,9 +27,9 @@ SHAPES = {
 KEPT_HEAP = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
 
 
-def prepare(shape, work, document_tokens):
+def prepare(shape, work, document_tokens, samples):
     """Writes `model`, `long` and `short`. Apart: a child inherits its parent's peak memory."""
-    command = [sys.executable, __file__, shape, work, str(document_tokens)]
+    command = [sys.executable, __file__, shape, work, str(document_tokens), str(samples)]
     subprocess.run(command, check=True, env={**os.environ, "TQDM_DISABLE": "1"})
 
 
@@ -67,33 +66,34 @@ def random_tokens(count):
     return random.choices(range(100, 20000), k=count)
 
 
-def questions_and_answers(tokenizer):
+def questions_and_answers(tokenizer, count):
     if SAMPLES:
         with open(SAMPLES) as lines:
-            for row in map(json.loads, itertools.islice(lines, SAMPLE_COUNT)):
+            for row in map(json.loads, itertools.islice(lines, count)):
                 yield row["question"], tokenizer.encode(row["answer"])
         return
-    for _ in range(SAMPLE_COUNT):
+    for _ in range(count):
         question = tokenizer.decode(random_tokens(random.randint(30, 80)))
         yield question, random_tokens(random.randint(50, 180))
 
 
-def short_samples(model):
+def short_samples(model, count):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    for question, answer in questions_and_answers(tokenizer):
+    for question, answer in questions_and_answers(tokenizer, count):
         turns = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
         yield prompt, [*answer, tokenizer.eos_token_id]
 
 
-def main(shape, folder, document_tokens):
+def main(shape, folder, document_tokens, count):
     work = Path(folder)
     write_model(shape, work / "model")
     random.seed(0)
     document = [], random_tokens(int(document_tokens))
-    for name, samples in {"long": [document], "short": short_samples(work / "model")}.items():
+    short = short_samples(work / "model", int(count))
+    for name, samples in {"long": [document], "short": short}.items():
         rows = [{"input_ids": a + b, "labels": [-100] * len(a) + b} for a, b in samples]
         (work / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 

@@ -159,7 +159,7 @@ def main(arguments):
         return tasks[arguments[0]](Path(arguments[1]), *arguments[2:])
     for shape in arguments or ANSWER_TOKENS:
         with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
-            llamas.prepare(shape, folder, 2)
+            llamas.prepare(shape, folder, document_tokens=2, samples=1)
             os.sync()
             compare_training(shape, Path(folder))
             compare_generation(shape, Path(folder))

@@ -29,6 +29,8 @@ DOCUMENT_TOKENS = {
     "smollm2-360m": [1024, 2048],
     "llama-3.2-1b": [1024],
 }
+# In one step. 32 is ddtrain's default batch, which would take the largest model ten minutes.
+SHORT_SAMPLES = {"smollm2-135m": 32, "smollm2-360m": 32, "llama-3.2-1b": 8}
 # "tuned" is an adapter in the model's type, logits for labelled tokens alone, and KEPT_HEAP.
 SETTINGS = ["defaults", "tuned", "tuned, packed", "tuned, compiled", "tuned, compiled, packed"]
 
@@ -168,7 +170,8 @@ def compare(args, shape, work, data):
     settings = [each for each in settings if len(rows) > 1 or "packed" not in each]
     races = [race(args, work, data, rows, setting) for setting in settings]
     ours, (rate, mib) = min(races, key=lambda pair: pair[0][0] / pair[1][0])
-    samples = llamas.SAMPLES_NAME if data == "short" else f"a document of {tokens:,} tokens"
+    short = f"{len(rows)} {llamas.SAMPLES_NAME}"
+    samples = short if data == "short" else f"a document of {tokens:,} tokens"
     what = f"{shape} on {samples}, {args.dtype}, {args.threads} thread(s)"
     target = 2 if args.dtype == "bf16" else 1
     report(f"Training {what}", ours[0], "PEFT", rate, "tokens/s", target)
@@ -182,6 +185,7 @@ def main():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--steps", type=int, default=2, help="at least, after the warm-up")
     parser.add_argument("--seq-len", type=int, nargs="+", help="of the long documents")
+    parser.add_argument("--samples", type=int, help="short ones in a step")
     parser.add_argument(
         "--workloads", nargs="+", choices=["long", "short"], default=["long", "short"]
     )
@@ -193,7 +197,7 @@ def main():
     for shape in args.shapes:
         for number, tokens in enumerate(args.seq_len or DOCUMENT_TOKENS[shape]):
             with tempfile.TemporaryDirectory(dir=os.environ["DD_WORK"]) as folder:
-                llamas.prepare(shape, folder, tokens)
+                llamas.prepare(shape, folder, tokens, args.samples or SHORT_SAMPLES[shape])
                 for data in args.workloads:
                     if data == "long" or number == 0:
                         compare(args, shape, Path(folder), data)

@@ -115,7 +115,7 @@ TEST(the_plan_gives_up_packing_before_it_recomputes_and_then_refuses)
     assert_int_equal(plan_within(25000, 500, &plan, &error), 0);
     assert_true(plan.rows > 2000 && plan.rows < 2400 && plan.recomputed == 0);
     assert_int_equal(plan_within(25000, 8000, &plan, &error), 0);
-    assert_true(plan.rows == 8000 && plan.pack_rows == 4096 && plan.recomputed == 8);
+    assert_true(plan.rows == 8000 && plan.recomputed == 8);
     assert_int_equal(plan_within(1564, 500, &plan, &error), 0);
     assert_true(plan.rows == 500 && plan.recomputed == LAYERS - 1 && plan.logit_rows == 64);
     assert_int_equal(plan_within(1563, 500, &plan, &error), -1);

@@ -61,7 +61,7 @@ static int load(struct bench *self, struct error *error)
     if (plan_make(self->device, &request, &plan, error) < 0 ||
         self->kind->load(self->model, &plan, error) < 0)
         return -1;
-    job_announce(self->job, "%d tokens at a time, %d of %d layers recomputed", plan.pack_rows,
+    job_announce(self->job, "%d tokens at a time, %d of %d layers recomputed", plan.rows,
                  plan.recomputed, request.layers);
     self->speed.planned_bytes = plan.bytes;
     return optimizer_open(&self->optimizer, adapter, error);

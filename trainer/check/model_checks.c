@@ -33,7 +33,6 @@ static int load(struct random_llama *model, struct device *device, const struct 
     config.tied = shape->tied;
     struct plan plan = {.longest = LONGEST,
                         .samples = COUNT_OF(lengths),
-                        .pack_rows = ROWS,
                         .rows = ROWS,
                         .logit_rows = 8,
                         .recomputed = shape->recomputed};

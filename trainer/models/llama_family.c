@@ -161,7 +161,7 @@ static int load(struct model *model, const struct plan *plan, struct error *erro
     /* Under dropout, the same tokens give other activations in each sample. */
     bool share_starts = self->llama.device->shares_keys && self->llama.adapter.lora.dropout == 0;
     for (struct llama_samples *samples = self->samples; samples; samples = samples->next)
-        samples->packer = packer_create(samples->dataset, plan->pack_rows, share_starts);
+        samples->packer = packer_create(samples->dataset, plan->rows, share_starts);
     return llama_load(&self->llama, plan, error);
 }
 

@@ -1,6 +1,7 @@
 #include "trainer/models/plan.h"
 
 #include "trainer/job/devices.h"
+#include "trainer/ops/counts.h"
 #include "trainer/ops/host_memory.h"
 #include "trainer/ops/ulimits.h"
 
@@ -39,7 +40,6 @@ static int least(int64_t a, int64_t b)
 
 static bool fits(const struct device *device, const struct plan_request *request, struct plan *plan)
 {
-    plan->rows = plan->pack_rows > plan->longest ? plan->pack_rows : plan->longest;
     plan->samples = least(request->samples, plan->rows);
     plan->logit_rows = least(plan->logit_rows, plan->rows);
     plan->bytes = request->fixed_bytes + request->working_bytes(request->model, plan);
@@ -53,11 +53,10 @@ static bool fits(const struct device *device, const struct plan_request *request
 static bool shrink(const struct device *device, const struct plan_request *request,
                    struct plan *plan)
 {
-    bool packed = plan->pack_rows > plan->longest;
+    bool packed = plan->rows > plan->longest;
     bool can_recompute = plan->recomputed < request->layers - 1;
-    if (packed && (plan->pack_rows > device->best_rows / 4 || !can_recompute)) {
-        int fewer = plan->pack_rows * 7 / 8;
-        plan->pack_rows = fewer > plan->longest ? fewer : plan->longest;
+    if (packed && (plan->rows > device->best_rows / 4 || !can_recompute)) {
+        plan->rows = larger(plan->rows * 7 / 8, plan->longest);
     } else if (can_recompute) {
         plan->recomputed++;
     } else if (request->whole_samples && plan->reattended < plan->recomputed) {
@@ -99,11 +98,10 @@ static int refuse(const struct device *device, const struct plan_request *reques
 int plan_make(const struct device *device, const struct plan_request *request, struct plan *plan,
               struct error *error)
 {
+    int best_rows = least(device->best_rows, (int64_t)request->samples * request->longest);
     *plan = (struct plan){
         .longest = request->longest,
-        .pack_rows = request->whole_samples
-                         ? request->longest
-                         : least(device->best_rows, (int64_t)request->samples * request->longest),
+        .rows = request->whole_samples ? request->longest : larger(best_rows, request->longest),
         .logit_rows = device->best_logit_rows,
     };
     while (!fits(device, request, plan)) {

@@ -5,8 +5,7 @@
 
 struct plan {
     int longest, samples; /* the longest sample, and the most in one micro-batch */
-    int pack_rows;        /* samples are packed up to this many tokens; a longer one goes alone */
-    int rows;             /* room for either */
+    int rows;             /* samples are packed up to this many tokens; at least the longest */
     int logit_rows;
     int recomputed; /* layers that keep only their input, and run again in the backward pass */
     int reattended; /* with `whole_samples`: how many of those run their attention again too */

@@ -32,7 +32,7 @@ struct device {
     char name[128];         /* for people: "NVIDIA H100 80GB HBM3" */
     enum element_type type; /* of every matrix: F32 or BF16 */
     size_t free_bytes;      /* what this rank may plan to use */
-    int best_rows;          /* a micro-batch of more tokens is no faster */
+    int best_rows;          /* a micro-batch of more tokens is not worth its memory */
     int best_logit_rows;    /* the same for one chunk of the loss */
     bool shares_keys;       /* whether attention takes `shared_keys` */
 };

@@ -220,7 +220,7 @@ int run_load(struct run *run, struct error *error)
     job_announce(
         run->job, "%s, %s: %zu MiB planned, %d tokens at a time, %d of %d layers recomputed",
         run->device->name, device_precision_name(run->device, run->options->precision),
-        run->plan.bytes >> 20, run->plan.pack_rows, run->plan.recomputed, run->model->layers);
+        run->plan.bytes >> 20, run->plan.rows, run->plan.recomputed, run->model->layers);
     if (run->family->load(run->model, &run->plan, error) < 0)
         return -1;
     adapter_upload(adapter, run->start);
