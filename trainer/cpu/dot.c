@@ -205,7 +205,7 @@ void dot_run(const struct dot *dot)
     }
 }
 
-/* Shallow patches are soon over, so it counts that the compiler sees all that they do not need. */
+/* Shallow patches are soon over, so it pays to show the compiler what dot_plain() has checked. */
 WITH_BF16 static void multiply_strips(struct operand left, struct operand right, struct operand c,
                                       enum matmul_mode mode)
 {

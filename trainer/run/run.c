@@ -217,10 +217,10 @@ int run_load(struct run *run, struct error *error)
     job_announce(run->job, "training %zu parameters for %lld step%s on %d rank%s", adapter->length,
                  (long long)run->lr.steps, run->lr.steps == 1 ? "" : "s", ranks,
                  ranks == 1 ? "" : "s");
-    job_announce(
-        run->job, "%s, %s: %zu MiB planned, %d tokens at a time, %d of %d layers recomputed",
-        run->device->name, device_precision_name(run->device, run->options->precision),
-        run->plan.bytes >> 20, run->plan.rows, run->plan.recomputed, run->model->layers);
+    job_announce(run->job,
+                 "%s, %s: %zu MiB planned, %d tokens at a time, %d of %d layers recomputed",
+                 run->device->name, device_precision_name(run->device, run->options->precision),
+                 run->plan.bytes >> 20, run->plan.rows, run->plan.recomputed, run->model->layers);
     if (run->family->load(run->model, &run->plan, error) < 0)
         return -1;
     adapter_upload(adapter, run->start);

@@ -1,6 +1,6 @@
 """Turns videos and captions into the latents and embeddings that ddtrain reads."""
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 
 
 class Refusal(Exception):
