@@ -269,7 +269,7 @@ static void add_across(struct task *task, const char *all, int first)
     void *room = operand_at(key_tile(task, own->turned, task->type, first), 0, 0);
     struct operand turned = dense(room, task->type, task->size, own->tile.keys);
     if (first + own->tile.keys > task->turned_keys) {
-        transpose(key_tile(task, all, task->type, first), turned);
+        transpose(key_tile(task, all, task->type, first), room);
         task->turned_keys = first + own->tile.keys;
     }
     multiply(task, turned, tile_right(&own->tile),
@@ -290,8 +290,7 @@ ELEMENT void scale_across(const struct task *task, const float *factors)
 ELEMENT void write_across(const struct task *task, float factor, struct matrix to)
 {
     const struct scratch *own = &task->scratch;
-    transpose(dense(own->across, ELEMENT_F32, task->size, task->padded),
-              dense(own->total, ELEMENT_F32, task->padded, task->size));
+    transpose(dense(own->across, ELEMENT_F32, task->size, task->padded), own->total);
     BY_TYPE(copy_out, task->type, task, own->total, factor, query_at, to, task->real, 0);
 }
 

@@ -137,11 +137,10 @@ ELEMENT void transpose_square(enum element_type type, const char *from, size_t f
         memcpy(to + i * to_step, &square[i], sizeof square[i]);
 }
 
-ELEMENT void transpose_all(enum element_type type, struct operand from, struct operand into)
+ELEMENT void transpose_all(enum element_type type, struct operand from, char *to)
 {
-    char *to = operand_at(into, 0, 0);
     size_t bytes = element_bytes(type), from_step = from.row_step * bytes;
-    size_t to_step = into.row_step * bytes;
+    size_t to_step = from.rows * bytes;
     int unit = (int)(sizeof(pairs) / bytes);
     int rows = from.rows / unit * unit, columns = from.columns / LANES * LANES;
     const char *source = from.data;
@@ -155,12 +154,12 @@ ELEMENT void transpose_all(enum element_type type, struct operand from, struct o
                    bytes);
 }
 
-VECTORISED static void transpose_any(struct operand from, struct operand to)
+VECTORISED static void transpose_any(struct operand from, void *to)
 {
     BY_TYPE(transpose_all, from.type, from, to);
 }
 
-void transpose(struct operand from, struct operand to)
+void transpose(struct operand from, void *to)
 {
     transpose_any(from, to);
 }

@@ -28,5 +28,5 @@ ELEMENT uint32_t *packed_at(struct operand of, int row, int column)
 /* Writes `from` into the rows of `to` from `first_row`, which is even. After an odd number of rows
  * comes one of zeros. */
 void pack(struct operand from, struct operand to, int first_row);
-/* Between matrices with contiguous rows, both in f32 or both in bf16. */
-void transpose(struct operand from, struct operand to);
+/* Writes the transpose of a dense matrix, in f32 or bf16. */
+void transpose(struct operand from, void *to);

@@ -216,11 +216,9 @@ ELEMENT int start_run(enum element_type type, struct swiglu_row row, int first)
 {
     enum { RUN = 128 };
     size_t bytes = element_bytes(type);
-    for (size_t at = 0; at < RUN * bytes; at += LINE_BYTES) {
-        __builtin_prefetch(row.gates + row.gate_up_step + first * bytes + at);
-        __builtin_prefetch(row.ups + row.gate_up_step + first * bytes + at);
-        __builtin_prefetch(row.y + row.y_step + first * bytes + at);
-    }
+    fetch_bytes(row.gates + row.gate_up_step + first * bytes, RUN * bytes);
+    fetch_bytes(row.ups + row.gate_up_step + first * bytes, RUN * bytes);
+    fetch_bytes(row.y + row.y_step + first * bytes, RUN * bytes);
     return smaller(first + RUN, row.count);
 }
 

@@ -237,7 +237,7 @@ static void sum_runs(struct cpu *cpu, struct operand low, struct operand wide, s
         struct operand right = packed(own->panel, count, wide.columns);
         pack(operand_rows(wide, first, count), right, 0);
         struct operand left = dense(own->low, ELEMENT_BF16, low.columns, count);
-        transpose(operand_rows(low, first, count), left);
+        transpose(operand_rows(low, first, count), own->low);
         dot_plain(left, right, c, first ? MATMUL_ADD : mode);
     }
 }
